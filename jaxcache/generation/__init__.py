@@ -1,0 +1,1 @@
+"""Generating tokens from any model that has a cached step."""

@@ -1,0 +1,26 @@
+"""All that generation knows of a model."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """A language model as weights and pure functions.
+
+    Attributes:
+        params: Any pytree of arrays, in any tier.
+        step: `step(params, cache, tokens, positions, *, last_only=False, **inputs)` gives
+            `(logits, cache)`. Tokens and positions are `[batch, tokens]`, with position -1 for
+            padding; logits are `[batch, tokens or 1, vocab]`. `cache=None` is the training forward.
+        init_cache: `init_cache(batch, max_length, kind=None)` gives an empty cache.
+        eos_token_ids: The tokens that end a text.
+    """
+
+    params: Any = dataclasses.field(repr=False)
+    step: Callable[..., tuple[Any, Any]]
+    init_cache: Callable[..., Any]
+    eos_token_ids: tuple[int, ...] = ()
+    # Where `generate` keeps compiled steps and placed weights. They go when the model does.
+    _kept: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)

@@ -1,0 +1,185 @@
+"""A model's streamed step and its placed weights, kept from one request to the next."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from tqdm.auto import tqdm
+
+from jaxcache.generation.batching import SMALLEST_CHUNK, chunk_widths, power_of_two
+from jaxcache.generation.model import Model
+from jaxcache.generation.sampling import Sampler
+from jaxcache.memory.abstract import pretend_to_move
+from jaxcache.memory.moves import move
+from jaxcache.memory.stored import Tier
+from jaxcache.memory.tiers import default_sharding, tier_of
+from jaxcache.streaming.plan import BudgetError, Plan
+from jaxcache.streaming.stream import stream
+
+_CHUNK_TOKENS = 4096  # over all rows
+_CPU_CHUNK = 256  # per row
+
+# With these, XLA compiles "multiply, then sum" into one vectorised pass over a matrix. By default
+# it stores the products first. For one token that pass is the fastest product on CPU.
+_CPU_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+class Shape(NamedTuple):
+    """What decides how a request is compiled."""
+
+    batch: int
+    longest: int  # the tokens of its longest prompt
+    capacity: int
+    kind: Any
+    sampler: Sampler
+    inputs: dict[str, Any]
+
+    @property
+    def key(self) -> Hashable:
+        leaves, treedef = jax.tree.flatten((self.sampler, self.inputs))
+        bucket = -(-self.longest // SMALLEST_CHUNK)
+        return self.batch, bucket, self.capacity, self.kind, treedef, *map(jax.typeof, leaves)
+
+
+class Layout(NamedTuple):
+    width: int  # of a chunk of the prompts
+    tiers: list[Tier]  # of the weights
+    plan: Plan  # of a decoding step
+
+
+class Session:
+    """One model under one pair of budgets.
+
+    `advance(params, cache, tokens, positions, sampler, inputs)` runs one step, and returns the
+    cache, and the tokens and positions for the step after.
+    """
+
+    def __init__(self, model: Model, device_memory: int | None, host_memory: int | None) -> None:
+        on_cpu = next(iter(default_sharding().device_set)).platform == "cpu"
+        self.advance = stream(
+            _advance(model.step),
+            device_memory,
+            host_memory,
+            donate_argnums=1,
+            resident_argnums=(1, 2, 3, 4, 5),
+            compiler_options=_CPU_OPTIONS if on_cpu else None,
+        )
+        self.init_cache = jax.jit(model.init_cache, static_argnums=(0, 1, 2))
+        self.lock = threading.RLock()
+        self._on_cpu = on_cpu
+        self._budgets = device_memory, host_memory
+        self._originals, self._treedef = jax.tree.flatten(model.params)
+        self._placed = list(self._originals)
+        self._last_tiers: dict[Hashable, list[Tier]] = {}
+        self._layouts: dict[Hashable, Layout] = {}
+
+    @classmethod
+    def of(cls, model: Model, device_memory: int | None, host_memory: int | None) -> "Session":
+        """The model's last session, or in its stead a new one if budgets or weights have changed."""
+        leaves, treedef = jax.tree.flatten(model.params)
+        last = model._kept.get(cls)
+        if (
+            last is None
+            or (last._budgets, last._treedef) != ((device_memory, host_memory), treedef)
+            or any(a is not b for a, b in zip(leaves, last._originals, strict=True))
+        ):
+            last = model._kept[cls] = cls(model, device_memory, host_memory)
+        return last
+
+    def layout(self, shape: Shape, *, progress: bool = False, compiled: bool = True) -> Layout:
+        """The chunk width and tiers for requests of this shape, with their steps `compiled`."""
+        if shape.key in self._layouts:
+            return self._layouts[shape.key]
+        # Wide chunks fetch the weights fewer times. On CPU, narrow ones stay in its caches.
+        width = _CPU_CHUNK if self._on_cpu else max(_CHUNK_TOKENS // power_of_two(shape.batch), 1)
+        width = max(chunk_widths(shape.longest, width))
+        with tqdm(desc="Compiling", total=2, unit="step", disable=not progress) as bar:
+            while True:
+                try:
+                    layout = self._layout_at(shape, width, bar if compiled else None)
+                except BudgetError:
+                    if width == 1:
+                        raise
+                    layout = None
+                if layout is not None:
+                    break
+                width //= 2
+        if compiled:
+            self._layouts[shape.key] = layout
+        return layout
+
+    def _layout_at(self, shape: Shape, width: int, bar: Any) -> Layout | None:
+        """None if chunks this wide would push too many weights off the device."""
+        widths = sorted({1, *chunk_widths(shape.longest, width)}, reverse=True)
+        cache = self.init_cache.eval_shape(shape.batch, shape.capacity, shape.kind)
+        ids = [jax.ShapeDtypeStruct((shape.batch, n), jnp.int32) for n in widths]
+        steps = [(cache, x, x, shape.sampler, shape.inputs) for x in ids]
+
+        def attempt(tiers: list[Tier]) -> Layout | None:
+            params = self._treedef.unflatten(pretend_to_move(self._originals, tiers))
+            plans = [self.advance.plan(params, *step) for step in steps]
+            crowds = plans[0].moved_bytes and plans[0].working_bytes * 8 > plans[0].device_bytes
+            if crowds and width > SMALLEST_CHUNK:
+                return None
+            if bar is not None:
+                bar.reset(len(steps))
+                for step in steps:
+                    self.advance.compile(params, *step)
+                    bar.update()
+            self._last_tiers[shape.batch, shape.capacity] = tiers
+            return Layout(width, tiers, plans[-1])
+
+        def tiers_for(step: tuple[Any, ...]) -> list[Tier]:
+            params = self._treedef.unflatten(self._placed)
+            return jax.tree.leaves(self.advance.tiers(params, *step)[0])
+
+        # The tiers of a similar request come first: its executables are compiled already.
+        if (last := self._last_tiers.get((shape.batch, shape.capacity))) is not None:
+            with contextlib.suppress(BudgetError):
+                return attempt(last)
+        return attempt(tiers_for(steps[0]))
+
+    def params(self, tiers: Sequence[Tier], *, progress: bool) -> Any:
+        """The weights in `tiers`. Those that are there already are not moved again."""
+        stale = [i for i, tier in enumerate(tiers) if not _lies_in(self._placed[i], tier)]
+        for i in stale:  # Old copies go before new ones come.
+            self._placed[i] = self._originals[i]
+        stale = [i for i in stale if not _lies_in(self._placed[i], tiers[i])]
+        if stale:
+            sources = {id(self._originals[i]): i for i in stale}.values()  # tied weights once
+            total = sum(self._originals[i].nbytes for i in sources)
+            units: dict[str, Any] = {"unit": "B", "unit_scale": True}
+            with tqdm(desc="Loading", total=total, disable=not progress, **units) as bar:
+                arrays = [self._originals[i] for i in sources]
+                moved = move(arrays, [tiers[i] for i in sources], on_moved=bar.update)
+            by_identity = dict(zip(map(id, arrays), moved, strict=True))
+            for i in stale:
+                self._placed[i] = by_identity[id(self._originals[i])]
+        return self._treedef.unflatten(self._placed)
+
+
+def _lies_in(array: Any, tier: Tier) -> bool:
+    return tier_of(array) == tier and (tier == "disk" or isinstance(array, jax.Array))
+
+
+def _advance(step: Callable[..., tuple[Any, Any]]) -> Callable[..., Any]:
+    def advance(
+        params: Any,
+        cache: Any,
+        tokens: jax.Array,
+        positions: jax.Array,
+        sampler: Sampler,
+        inputs: dict[str, Any],
+    ) -> tuple[Any, jax.Array, jax.Array]:
+        logits, cache = step(params, cache, tokens, positions, last_only=True, **inputs)
+        last = positions[:, -1]
+        return cache, sampler(logits[:, -1], jnp.maximum(last, 0))[:, None], last[:, None] + 1
+
+    return advance

@@ -1,0 +1,1 @@
+"""A jaxpr as a flat, editable graph. Differences between jax releases end here."""

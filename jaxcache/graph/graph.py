@@ -1,0 +1,164 @@
+"""The graph itself: made from a jaxpr with every call inlined, and run again by binding its nodes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+
+Atom = Var | Literal
+
+# The calls that only group equations, with the parameter that holds them. Custom derivatives can
+# be dropped because a graph is never differentiated: gradients are taken before it is traced.
+_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "remat2": "jaxpr",
+}
+_BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One operation. `eqn` says what it does; its own variables are not used."""
+
+    eqn: JaxprEqn
+    inputs: tuple[Atom, ...]
+    outputs: tuple[Var, ...]
+
+    @property
+    def op(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.eqn.params
+
+    @functools.cached_property
+    def reads(self) -> tuple[Var, ...]:
+        """The distinct variables among the inputs."""
+        return tuple(dict.fromkeys(variables(self.inputs)))
+
+    @functools.cached_property
+    def bodies(self) -> tuple["Graph", ...]:
+        """The functions inside: a scan's body, a while's test and body, a cond's branches."""
+        if self.op == "cond":
+            return tuple(map(from_jaxpr, self.params["branches"]))
+        if self.op in _BODIES:
+            return tuple(from_jaxpr(self.params[name]) for name in _BODIES[self.op])
+        return tuple(map(from_jaxpr, jaxprs_in_params(self.params)))
+
+    def apply(self, args: Sequence[Any]) -> Sequence[Any]:
+        primitive, source = self.eqn.primitive, self.eqn.source_info
+        names = source_info_util.current_name_stack() + source.name_stack
+        with (
+            source_info_util.user_context(source.traceback, name_stack=names),
+            self.eqn.ctx.manager,
+        ):
+            result = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params))
+        return result if primitive.multiple_results else [result]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """A function as nodes in running order. `constants` are the arrays that it closes over."""
+
+    inputs: tuple[Var, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Atom, ...]
+    constants: Mapping[Var, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        values = {**self.constants, **dict(zip(self.inputs, args, strict=True))}
+        for node in self.nodes:
+            values.update(zip(node.outputs, node.apply(look_up(values, node.inputs)), strict=True))
+        return look_up(values, self.outputs)
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def look_up(values: Mapping[Var, Any], atoms: Iterable[Atom]) -> list[Any]:
+    return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+
+def aval_of(atom: Atom) -> Any:
+    """The shape and dtype of `atom`."""
+    return atom.aval
+
+
+def nbytes(atom: Atom) -> int:
+    """The size of `atom`. Tokens and the like have none."""
+    aval = aval_of(atom)
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+
+
+def from_jaxpr(jaxpr: Any) -> Graph:
+    """The graph of a jaxpr, open or closed, without the nodes that no output or effect needs."""
+    builder = _Builder()
+    inputs = tuple(Var(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars)
+    outputs = builder.inline(jaxpr, inputs)
+    needed, nodes = set(variables(outputs)), []
+    for node in reversed(builder.nodes):
+        if node.eqn.effects or not needed.isdisjoint(node.outputs):
+            needed.update(node.reads)
+            nodes.append(node)
+    constants = {var: value for var, value in builder.constants.items() if var in needed}
+    return Graph(inputs, tuple(reversed(nodes)), outputs, constants)
+
+
+def splice(fn: Callable[..., Any], *inputs: Atom) -> tuple[list[Node], tuple[Atom, ...]]:
+    """The nodes and outputs of `fn(*inputs)`, to be put into a graph. `fn` closes over no arrays."""
+    builder = _Builder()
+    outputs = builder.inline(jax.make_jaxpr(fn)(*map(aval_of, inputs)), inputs)
+    return builder.nodes, outputs
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.constants: dict[Var, Any] = {}
+        self._constant_vars: dict[int, Var] = {}
+
+    def inline(self, closed: Any, inputs: Sequence[Atom]) -> tuple[Atom, ...]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        renamed: dict[Var, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False):
+            renamed[var] = self._constant(var, value)
+
+        def rename(atoms: Iterable[Atom]) -> tuple[Atom, ...]:
+            return tuple(a if isinstance(a, Literal) else renamed.get(a, a) for a in atoms)
+
+        for eqn in jaxpr.eqns:
+            renamed.update(zip(eqn.outvars, self._add(eqn, rename(eqn.invars)), strict=True))
+        return rename(jaxpr.outvars)
+
+    def _constant(self, var: Var, value: Any) -> Var:
+        constant = self._constant_vars.setdefault(id(value), Var(var.aval))
+        self.constants[constant] = value
+        return constant
+
+    def _add(self, eqn: JaxprEqn, inputs: tuple[Atom, ...]) -> tuple[Atom, ...]:
+        body = eqn.params.get(_CALLS.get(eqn.primitive.name, ""))
+        if body is not None and not _must_stay_whole(eqn):
+            return self.inline(body, inputs)
+        outputs = tuple(Var(var.aval) for var in eqn.outvars)
+        self.nodes.append(Node(eqn, inputs, outputs))
+        return outputs
+
+
+def _must_stay_whole(call: JaxprEqn) -> bool:
+    """Whether a call does more than group: it reshards, or keeps a recomputation from merging."""
+    shardings = (*call.params.get("in_shardings", ()), *call.params.get("out_shardings", ()))
+    reshards = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    return reshards or bool(call.params.get("differentiated"))

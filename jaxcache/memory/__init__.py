@@ -1,0 +1,1 @@
+"""Nested values and the tiers that they lie in: device, host and disk."""

@@ -1,0 +1,54 @@
+"""Host memory as bytes: buffers that JAX adopts without a copy, and casts that never lose values."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+# JAX's CPU backend copies a NumPy array unless it starts at a multiple of this.
+ALIGNMENT = 64
+
+
+def aligned_size(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def allocate(nbytes: int) -> np.ndarray:
+    """`nbytes` uninitialised, aligned bytes."""
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + nbytes]
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The bytes of `array` in row-major order: a view if it already lies that way."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def cast_into(target: np.ndarray, source: np.ndarray, name: str) -> None:
+    """Writes `source` into `target`, rounding if need be. A value out of range raises."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.copyto(target, source, casting="unsafe")
+    if np.can_cast(source.dtype, target.dtype):
+        return
+    if jnp.issubdtype(target.dtype, jnp.inexact):
+        intact = np.array_equal(np.isfinite(target), np.isfinite(source))
+    else:
+        intact = np.array_equal(target, source)
+    if not intact:
+        raise OverflowError(
+            f"{name} holds {source.dtype} values that do not fit in {target.dtype}: "
+            "keep a wider dtype (64-bit ones need jax_enable_x64)"
+        )
+
+
+class Memory:
+    """Bytes in host memory, read the way a `File` is."""
+
+    tier: Literal["host"] = "host"
+
+    def __init__(self, data: np.ndarray) -> None:
+        self._data = data
+
+    def read_into(self, buffer: np.ndarray, offset: int) -> None:
+        buffer[:] = self._data[offset : offset + len(buffer)]

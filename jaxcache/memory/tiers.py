@@ -1,0 +1,58 @@
+"""Which tier an array lies in, and what it takes there."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxcache.memory.stored import Stored, Tier
+
+TIERS: tuple[Tier, ...] = ("device", "host", "disk")
+
+
+def tier_of(array: Any) -> Tier:
+    """Where an array or a `ShapeDtypeStruct` lies."""
+    if isinstance(array, Stored):
+        return array.tier
+    if isinstance(array, np.ndarray):
+        return "host"
+    if isinstance(array, jax.core.Tracer):
+        return "host" if array.aval.memory_space == jax.memory.Space.Host else "device"
+    # Outside jit the sharding is to be believed: the type says "device" for host PRNG keys.
+    return "host" if is_host(array.sharding) else "device"
+
+
+def is_host(sharding: Any) -> bool:
+    return getattr(sharding, "memory_kind", None) in ("pinned_host", "unpinned_host")
+
+
+def sharding_of(array: Any) -> Sharding | None:
+    """The sharding that `array` has or was offloaded from, if any."""
+    return array.origin.sharding if isinstance(array, Stored) else getattr(array, "sharding", None)
+
+
+def default_sharding() -> Sharding:
+    """The sharding of an array that nobody placed."""
+    device = jax.config.jax_default_device
+    if not isinstance(device, jax.Device):
+        device = jax.local_devices(backend=device)[0]
+    return jax.sharding.make_single_device_sharding(device)
+
+
+def in_tier(sharding: Sharding, tier: Tier) -> Sharding:
+    """`sharding` in its devices' own memory, or in their host's."""
+    if tier == "device":
+        return sharding.with_memory_kind("device")
+    device = next(iter(sharding.addressable_devices))
+    if all(memory.kind != "pinned_host" for memory in device.addressable_memories()):
+        raise RuntimeError(f"{device} has no pinned_host memory: offload to 'disk' instead")
+    return sharding.with_memory_kind("pinned_host")
+
+
+def shard_bytes(array: Any) -> int:
+    """The bytes of `array` that one device holds."""
+    sharding = sharding_of(array)
+    shape = sharding.shard_shape(array.shape) if sharding else array.shape
+    return math.prod(shape) * array.dtype.itemsize

@@ -1,0 +1,1 @@
+"""Flax NNX models. Their weights have the names and layouts of their PyTorch checkpoints."""

@@ -1,0 +1,46 @@
+"""Layers whose weights lie as PyTorch's do, so that a checkpoint's bytes are used as they are."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxcache.models.linear import project
+
+
+def _random(shape: tuple[int, ...], dtype: Any, rngs: nnx.Rngs) -> nnx.Param[jax.Array]:
+    return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, dtype))
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool, dtype: Any, rngs: nnx.Rngs
+    ) -> None:
+        self.weight = _random((outputs, inputs), dtype, rngs)
+        self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = project(x, self.weight.get_value())
+        return (y if self.bias is None else y + self.bias.get_value()).astype(x.dtype)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, count: int, width: int, *, dtype: Any, rngs: nnx.Rngs) -> None:
+        self.weight = _random((count, width), dtype, rngs)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """A token outside the vocabulary gives NaN."""
+        table = jnp.asarray(self.weight.get_value())
+        return table.at[tokens].get(mode="fill", wrap_negative_indices=False)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, *, eps: float, dtype: Any) -> None:
+        self.weight = nnx.Param(jnp.ones(width, dtype))
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + self.eps)
+        return (normed * self.weight.get_value()).astype(x.dtype)

@@ -1,0 +1,44 @@
+"""Rotary position embeddings, pairing channel `i` with channel `i + dim / 2`."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Rotation(NamedTuple):
+    cos: jax.Array  # [batch, tokens, 1, dim / 2]
+    sin: jax.Array
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Rotates `x`, `[batch, tokens, heads, dim]`."""
+        a, b = jnp.split(x, 2, axis=-1)
+        halves = a * self.cos - b * self.sin, b * self.cos + a * self.sin
+        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """`factor` slows the rotations, to stretch the context.
+
+    With `band`, as in Llama 3.1, it spares the fast ones: those that made more than `band[1]`
+    turns in `trained_length` positions keep their speed, those under `band[0]` slow fully, and
+    those between are blended.
+    """
+
+    theta: float = 10_000.0
+    factor: float = 1.0
+    band: tuple[float, float] | None = None
+    trained_length: int = 0
+
+    def frequencies(self, dim: int) -> np.ndarray:
+        speeds = self.theta ** -(np.arange(0, dim, 2) / dim)
+        turns = speeds * self.trained_length / (2 * np.pi)
+        kept = np.interp(turns, self.band, (0, 1)) if self.band else 0
+        return (speeds * (kept + (1 - kept) / self.factor)).astype(np.float32)
+
+    def at(self, positions: jax.Array, dim: int) -> Rotation:
+        angles = positions[..., None, None].astype(jnp.float32) * self.frequencies(dim)
+        return Rotation(jnp.cos(angles), jnp.sin(angles))

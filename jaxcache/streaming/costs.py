@@ -1,0 +1,96 @@
+"""What a schedule takes: device memory, and bytes moved."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection
+
+from jax.extend.core import Var
+
+from jaxcache.graph.control import split_operands
+from jaxcache.graph.graph import nbytes, variables
+from jaxcache.graph.liveness import device_bytes, peak_bytes
+from jaxcache.streaming.schedule import Schedule, Stage
+
+
+def can_overlap(stage: Stage, following: Stage) -> bool:
+    """Whether the fetches of `following` can begin before `stage` has run."""
+    if stage.bodies or not following.fetches:
+        return False
+    return following.row_numbers.isdisjoint(variables(stage.graph.outputs))
+
+
+def window_bytes(schedule: Schedule, *, ahead: bool) -> int:
+    """The room that fetched arrays need, with each stage fetched `ahead` or just in time."""
+    sizes = [stage.fetched_bytes for stage in schedule.stages]
+    if ahead:
+        pairs = itertools.pairwise(schedule.stages)
+        sizes += [a.fetched_bytes + b.fetched_bytes for a, b in pairs if can_overlap(a, b)]
+    for stage in schedule.stages:
+        sizes += [window_bytes(body, ahead=ahead) for body in stage.bodies]
+        if ahead:
+            sizes.append(rolling_window_bytes(stage) or 0)
+    return max(sizes, default=0)
+
+
+def rolling_window_bytes(stage: Stage) -> int | None:
+    """The room for a scan to fetch each step's first stage during the step before, if it can."""
+    if not stage.bodies or stage.graph.nodes[0].op != "scan":
+        return None
+    stages = stage.bodies[0].stages
+    if not stages or stages[0].row_numbers or not can_overlap(stages[-1], stages[0]):
+        return None
+    # The first stage's arrays are carried by the loop, so their buffers are never free.
+    return stages[0].fetched_bytes + max(
+        stages[0].fetched_bytes, window_bytes(stage.bodies[0], ahead=True)
+    )
+
+
+def working_bytes(schedule: Schedule, writable: Collection[Var], free: Collection[Var]) -> int:
+    """The most that the values made by `schedule` take at once. See `peak_bytes`."""
+    alive: dict[Var, int] = {}
+    held = peak = 0
+    for stage in schedule.stages:
+        made = {v: 0 if v in free else device_bytes(v) for v in variables(stage.graph.outputs)}
+        if stage.bodies:
+            own = sum(made.values()) + max(_body_bytes(stage, body) for body in stage.bodies)
+        else:
+            spent = [var for var in stage.dead if var in alive or var in writable]
+            own = peak_bytes(stage.graph, writable=spent, free=free)
+        peak = max(peak, held + own)
+        alive.update(made)
+        held += sum(made.values()) - sum(alive.pop(var, 0) for var in stage.dead)
+    return peak + sum(map(nbytes, schedule.constants))
+
+
+def _body_bytes(stage: Stage, body: Schedule) -> int:
+    node = stage.graph.nodes[0]
+    if node.op == "cond":
+        return working_bytes(body, (), variables(body.outputs))
+    rows = split_operands(node, body.inputs).stacked if node.op == "scan" else []
+    on_device = sum(nbytes(var) for var in rows if var not in body.offloaded)
+    return on_device + working_bytes(body, (), ())
+
+
+def fetched_bytes(schedule: Schedule) -> Counter[Var]:
+    """The bytes fetched from each offloaded input in one run.
+
+    A `while` counts as one round, and a `cond` as its most costly branch for each input.
+    """
+    totals: Counter[Var] = Counter()
+    for stage in schedule.stages:
+        for fetch in stage.fetches:
+            totals[fetch.source] += nbytes(fetch.target)
+        if not stage.bodies:
+            continue
+        node = stage.graph.nodes[0]
+        fixed, carried, stacked = split_operands(node, node.inputs)
+        rounds = node.params.get("length", 1)
+        inside: Counter[Var] = Counter()
+        for body, atoms in zip(stage.bodies, fixed, strict=True):
+            outer = dict(zip(body.inputs, (*atoms, *carried, *stacked), strict=True))
+            own: Counter[Var] = Counter()
+            for var, size in fetched_bytes(body).items():
+                own[variables([outer[var]])[0]] += size * rounds
+            inside = inside | own if node.op == "cond" else inside + own
+        totals += inside
+    return totals

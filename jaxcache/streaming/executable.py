@@ -1,0 +1,97 @@
+"""Compiling a plan with the runner that its tiers need."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import Sharding
+
+from jaxcache.memory.files import Directory
+from jaxcache.memory.tiers import default_sharding, in_tier
+from jaxcache.streaming.arguments import Arguments
+from jaxcache.streaming.plan import Plan
+from jaxcache.streaming.read_ahead import ReadAhead
+from jaxcache.streaming.staged_runner import StagedRunner
+from jaxcache.streaming.traced_runner import TracedRunner
+from jaxcache.streaming.tracing import Trace
+
+
+class Executable(NamedTuple):
+    run: Callable[[Sequence[Any]], Sequence[Any]]  # from a trace's inputs to its outputs
+    device_bytes: int  # by the compiler's count
+
+
+def program(trace: Trace, plan: Plan | None) -> Callable[..., Sequence[Any]]:
+    """The call as one function to jit. If nothing moves, it is the function as it was traced."""
+    if plan is None or not (plan.moved_bytes or plan.schedule.offloaded):
+        return jaxpr_as_fun(trace.jaxpr)
+    return lambda *inputs: TracedRunner(plan.window_bytes).run(plan.schedule, inputs)
+
+
+def compile_whole(
+    trace: Trace, plan: Plan | None, arguments: Arguments, options: Mapping[str, Any]
+) -> Executable:
+    # JAX pairs donated buffers with outputs by shape and order, not by memory kind, and a wrong
+    # pair aborts the process (jax 0.10.2). So the true pairs go first, in the same order.
+    pairs = {output: i for output, i in trace.replaces.items() if i in trace.donated}
+    tiers, specs = arguments.tiers, arguments.specs
+    inputs = list(dict.fromkeys([*pairs.values(), *range(len(specs))]))
+    outputs = list(dict.fromkeys([*pairs, *range(len(trace.out_shardings))]))
+    input_slots = sorted(range(len(inputs)), key=inputs.__getitem__)
+    output_slots = sorted(range(len(outputs)), key=outputs.__getitem__)
+    fn = program(trace, plan)
+
+    def streamed(*leaves: Any) -> list[Any]:
+        results = fn(*(leaves[slot] for slot in input_slots))
+        return [results[i] for i in outputs]
+
+    donated = [
+        slot
+        for slot, i in enumerate(inputs)
+        if i in trace.donated
+        and arguments.leaders[i] == i
+        and (slot < len(pairs) or tiers[i] == "device")
+    ]
+    jitted = jax.jit(
+        streamed,
+        donate_argnums=donated,
+        out_shardings=[trace.out_shardings[i] for i in outputs],
+        compiler_options=dict(options),
+    )
+    compiled = jitted.lower(*(specs[i] for i in inputs)).compile()
+
+    def run(leaves: Sequence[Any]) -> list[Any]:
+        results = compiled(*[leaves[i] for i in inputs])
+        return [results[slot] for slot in output_slots]
+
+    stats: Any = compiled.memory_analysis()
+    total = stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
+    return Executable(run, total - stats.alias_size_in_bytes)
+
+
+def compile_stages(
+    trace: Trace,
+    plan: Plan,
+    arguments: Arguments,
+    options: Mapping[str, Any],
+    reader: ReadAhead,
+    directory: Directory,
+) -> Executable:
+    sharding = leading_sharding(arguments)
+    device = in_tier(sharding, "device") if sharding.num_devices == 1 else None
+    leaders = arguments.leaders
+    donated = [plan.schedule.inputs[i] for i in trace.donated if leaders.count(leaders[i]) == 1]
+    runner = StagedRunner(plan, donated, device, options, reader, directory)
+
+    def run(leaves: Sequence[Any]) -> list[Any]:
+        results = zip(runner(*leaves), trace.out_shardings, strict=True)
+        return [x if given is None else jax.device_put(x, given) for x, given in results]
+
+    working = max(plan.working_bytes, runner.compiled_working_bytes)
+    return Executable(run, plan.resident_bytes + plan.window_bytes + working)
+
+
+def leading_sharding(arguments: Arguments) -> Sharding:
+    """A sharding on the devices that a call will run on."""
+    return next((spec.sharding for spec in arguments.specs if spec.sharding), default_sharding())

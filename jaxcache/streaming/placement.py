@@ -1,0 +1,110 @@
+"""Choosing a tier for each argument."""
+
+import bisect
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from jaxcache.graph.graph import nbytes
+from jaxcache.memory.stored import Tier
+from jaxcache.streaming import costs
+from jaxcache.streaming.plan import FINEST, BudgetError, Job, Plan, grains, least_bytes, plan_at
+from jaxcache.streaming.schedule import Grain
+
+# Below this, the cost of a transfer is its latency, so such arrays are the first to stay.
+_SMALL_BYTES = 64 << 10
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+def choose_tiers(
+    job: Job,
+    *,
+    device_budget: int,
+    host_budget: int,
+    movable: Collection[int],
+    leaders: Sequence[int],
+    owners: Sequence[int],
+    reserve: int = 0,
+) -> list[Tier]:
+    """A tier for each input, with as much on the device as fits beside `reserve` spare bytes.
+
+    Only `movable` inputs leave the device. Input `i` is the same array as input `leaders[i]`, and
+    belongs to argument number `owners[i]`.
+    """
+
+    def tiers_with(away: dict[int, Tier]) -> list[Tier]:
+        return [away.get(leader, "device") for leader in leaders]
+
+    def plan_with(away: Collection[int], grain: Grain) -> Plan:
+        return plan_at(job, tiers_with(dict.fromkeys(away, "host")), grain)
+
+    whole = plan_with((), FINEST).device_bytes
+    target = device_budget - reserve
+    if whole <= target:
+        return tiers_with({})
+    emptied = plan_with(movable, FINEST)
+    if least_bytes(emptied) > device_budget:
+        if whole <= device_budget:
+            return tiers_with({})
+        raise BudgetError(device_budget, min(whole, least_bytes(emptied)))
+
+    away = _by_worth(job, emptied, movable, leaders, owners)
+    fitting = (g for g in grains(device_budget) if plan_with(away, g).device_bytes <= target)
+    grain = next(fitting, FINEST)
+
+    def fits(rest: list[int]) -> bool:
+        plan = plan_with(rest, grain)
+        return plan.device_bytes <= target and least_bytes(plan_with(rest, FINEST)) <= target
+
+    # Keep the longest run of the most worthy that fits, then fill the gap with smaller ones.
+    kept = bisect.bisect(
+        range(1, len(away)), False, key=lambda n: plan_with(away[n:], grain).device_bytes > target
+    )
+    gap, unfilled = target - plan_with(away[kept:], grain).device_bytes, []
+    for i in away[kept:]:
+        if job.sizes[i] <= gap:
+            gap -= job.sizes[i]
+        else:
+            unfilled.append(i)
+    away = next(filter(fits, (unfilled, away[kept:])), away)
+
+    chosen: dict[int, Tier] = {}
+    for i in away:
+        chosen[i] = "host" if job.sizes[i] <= host_budget else "disk"
+        host_budget -= job.sizes[i] * (chosen[i] == "host")
+    return tiers_with(chosen)
+
+
+def _by_worth(
+    job: Job, emptied: Plan, movable: Collection[int], leaders: Sequence[int], owners: Sequence[int]
+) -> list[int]:
+    """The movable inputs, starting with those that gain most from a faster tier."""
+    fetched = costs.fetched_bytes(emptied.schedule)
+    traffic: Counter[int] = Counter()
+    argument_bytes: Counter[int] = Counter()
+    for i, var in enumerate(job.graph.inputs):
+        traffic[leaders[i]] += fetched[var]
+        argument_bytes[owners[i]] += job.sizes[i]
+    for output, i in job.replaces.items():
+        if job.graph.outputs[output] is not job.graph.inputs[i]:
+            traffic[leaders[i]] += nbytes(job.graph.inputs[i])
+
+    # Equal arrays are numbered in order of use. Any run of the golden-ratio sequence is spread
+    # evenly, so resident and fetched layers alternate, and compute hides behind the transfers.
+    first_use = {var: step for step, var in enumerate(fetched)}
+    seen: Counter[int] = Counter()
+    spread = {}
+    for i in sorted(movable, key=lambda i: first_use.get(job.graph.inputs[i], 0)):
+        spread[i] = seen[job.sizes[i]] * _GOLDEN_RATIO % 1
+        seen[job.sizes[i]] += 1
+
+    def rank(i: int) -> tuple[float, ...]:
+        size = nbytes(job.graph.inputs[i])
+        return (
+            size > _SMALL_BYTES or size * 256 > argument_bytes.total(),
+            -round(traffic[i] / max(size, 1)),
+            argument_bytes[owners[i]],  # a batch, which the next call replaces, before the weights
+            -size,  # the largest set the size of the window
+            spread[i],
+        )
+
+    return sorted(movable, key=rank)

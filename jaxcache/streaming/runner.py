@@ -1,0 +1,211 @@
+"""The walk through a schedule that both runners share: what is fetched when, and control flow."""
+
+import abc
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from jaxcache.graph.control import split_operands
+from jaxcache.graph.graph import aval_of, look_up, variables
+from jaxcache.memory.stored import Tier
+from jaxcache.streaming import costs
+from jaxcache.streaming.schedule import Schedule, Stage
+
+Values = dict[Var, Any]
+
+
+class Row(NamedTuple):
+    """`array[index]`, still offloaded: what one step of a scan gets of a stacked array."""
+
+    array: Any
+    index: tuple[Any, ...]
+
+
+class Request(NamedTuple):
+    """A `Fetch` with its values filled in."""
+
+    array: Any
+    index: tuple[Any, ...]
+    start: Any
+
+
+class Runner(abc.ABC):
+    """Runs a schedule, fetching one stage ahead wherever both stages fit in `window` bytes."""
+
+    def __init__(self, window: int) -> None:
+        self.window = window
+
+    @abc.abstractmethod
+    def start(self, stage: Stage, requests: list[Request], after: Any) -> tuple[Any, Any]:
+        """Begins the fetches of `stage`, no sooner than the values in `after` exist.
+
+        Returns the arrays in flight, and `after` as it must be used from here on.
+        """
+
+    @abc.abstractmethod
+    def compute(self, stage: Stage, operands: list[Any], in_flight: Any) -> Sequence[Any]:
+        """The results of `stage`."""
+
+    @abc.abstractmethod
+    def store(self, arrays: list[Any], tiers: list[Tier]) -> list[Any]:
+        """Each array in its tier."""
+
+    @abc.abstractmethod
+    def scan(self, step: Callable[..., Any], carry: Any, stacked: list[Any], like: Stage) -> Any:
+        """`lax.scan` with the length and direction of `like`; `step` also takes the index."""
+
+    @abc.abstractmethod
+    def while_loop(self, test: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any) -> Any:
+        """As `lax.while_loop`."""
+
+    @abc.abstractmethod
+    def switch(self, index: Any, branches: list[Callable[[], Any]]) -> Any:
+        """As `lax.switch`."""
+
+    def run(self, schedule: Schedule, inputs: Sequence[Any]) -> list[Any]:
+        return self.run_once(schedule, inputs)[0]
+
+    def run_once(
+        self,
+        schedule: Schedule,
+        inputs: Sequence[Any],
+        ahead: Any = None,
+        next_inputs: Sequence[Any] | None = None,
+        *,
+        in_loop: bool = False,
+    ) -> tuple[list[Any], Any]:
+        """The outputs of one run, and the first fetches of a next run on `next_inputs`, if given.
+
+        `ahead` is what the run before this one returned.
+        """
+        values = {**schedule.constants, **dict(zip(schedule.inputs, inputs, strict=True))}
+        # In a loop, a fetch that depended on nothing would be hoisted out of it.
+        recent = [var for var in schedule.inputs if in_loop and var not in schedule.offloaded]
+
+        def start(stage: Stage, sources: Values, current: Any) -> tuple[Any, Any]:
+            after = look_up(values, recent), current
+            in_flight, (renewed, current) = self.start(stage, _requests(stage, sources), after)
+            values.update(zip(recent, renewed, strict=True))
+            return in_flight, current
+
+        for stage, following in itertools.pairwise((*schedule.stages, None)):
+            assert stage is not None
+            if stage.bodies:
+                results = self._control(stage, look_up(values, stage.graph.nodes[0].inputs))
+            else:
+                current, ahead = ahead, None
+                if current is None and stage.fetches:
+                    current, _ = start(stage, values, None)
+                if following is None and next_inputs is not None:
+                    sources = dict(zip(schedule.inputs, next_inputs, strict=True))
+                    ahead, current = start(schedule.stages[0], sources, current)
+                elif following is not None and self._overlaps(stage, following):
+                    ahead, current = start(following, values, current)
+                results = self.compute(stage, look_up(values, stage.operands), current)
+                del current
+            made = variables(stage.graph.outputs)
+            values.update(zip(made, results, strict=True))
+            del results
+            if stage.stores:
+                sources_, targets, tiers = map(list, zip(*stage.stores, strict=True))
+                stored = self.store(look_up(values, sources_), tiers)
+                values.update(zip(targets, stored, strict=True))
+                made += targets
+            for var in stage.dead:
+                del values[var]
+            recent = [var for var in made if var in values]
+        return look_up(values, schedule.outputs), ahead
+
+    def _overlaps(self, stage: Stage, following: Stage) -> bool:
+        fits = stage.fetched_bytes + following.fetched_bytes <= self.window
+        return fits and costs.can_overlap(stage, following)
+
+    def _control(self, stage: Stage, operands: list[Any]) -> list[Any]:
+        node = stage.graph.nodes[0]
+        fixed, carried, stacked = split_operands(node, operands)
+        if node.op == "scan":
+            return self._scan(stage, fixed[0], carried, stacked)
+
+        def body(number: int) -> Callable[..., list[Any]]:
+            schedule = stage.bodies[number]
+            return lambda carry=(): self.run_once(schedule, [*fixed[number], *carry], in_loop=True)[
+                0
+            ]
+
+        if node.op == "while":
+            return self.while_loop(lambda carry: body(0)(carry)[0], body(1), carried)
+        return self.switch(operands[0], [body(number) for number in range(len(stage.bodies))])
+
+    def _scan(self, stage: Stage, fixed: list[Any], carried: list[Any], stacked: list[Any]) -> Any:
+        (node,), (body,) = stage.graph.nodes, stage.bodies
+        away = [var in body.offloaded for var in split_operands(node, body.inputs).stacked]
+        last, reverse = node.params["length"] - 1, node.params["reverse"]
+        rolling_bytes = costs.rolling_window_bytes(stage)
+        rolls = rolling_bytes is not None and rolling_bytes <= self.window
+
+        def inputs(i: Any, carry: list[Any], rows: list[Any]) -> list[Any]:
+            taken = zip(stacked, rows, away, strict=True)
+            return [*fixed, *carry, *(_row(whole, i) if a else row for whole, row, a in taken)]
+
+        def step(state: Any, i: Any, rows: list[Any]) -> Any:
+            carry, ahead = state
+            # After the last step this is out of range: a fetch clamps it, and the result is unused.
+            upcoming = inputs(i - 1 if reverse else i + 1, carry, rows) if rolls else None
+            outputs, ahead = self.run_once(
+                body, inputs(i, carry, rows), ahead, upcoming, in_loop=True
+            )
+            return (outputs[: len(carry)], ahead), outputs[len(carry) :]
+
+        on_device = [None if a else whole for whole, a in zip(stacked, away, strict=True)]
+        ahead = None
+        if rolls:
+            first = dict(zip(body.inputs, inputs(last * reverse, carried, on_device), strict=True))
+            requests = _requests(body.stages[0], first)
+            ahead, carried = self.start(body.stages[0], requests, carried)
+        (carried, _), collected = self.scan(step, (carried, ahead), on_device, stage)
+        return [*carried, *collected]
+
+
+def bring(request: Request, shape: tuple[int, ...]) -> jax.Array:
+    """The part of a host array that `request` names, on the device. For use under jit."""
+    array, index, start = request
+
+    def block(start: Any, shape: tuple[int, ...]) -> jax.Array:
+        starts = [lax.convert_element_type(i, jnp.int32) for i in (*index, start)]
+        starts = (starts + [jnp.int32(0)] * array.ndim)[: array.ndim]
+        sizes = (1,) * len(index) + shape
+        part = lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
+        return jax.device_put(part, jax.memory.Space.Device).reshape(shape)
+
+    if start is None and not index:
+        return jax.device_put(array, jax.memory.Space.Device)
+    if start is None or jnp.ndim(start) == 0:
+        return block(0 if start is None else start, shape)
+    # XLA cannot gather from the host, but it can copy one slice at a time.
+    return lax.map(lambda row: block(row, (1, *shape[1:]))[0], start.reshape(-1))
+
+
+def shapes(stage: Stage) -> list[tuple[int, ...]]:
+    """The shape of each array that `stage` fetches."""
+    return [aval_of(fetch.target).shape for fetch in stage.fetches]
+
+
+def _row(stacked: Any, i: Any) -> Row:
+    return (
+        Row(stacked.array, (*stacked.index, i)) if isinstance(stacked, Row) else Row(stacked, (i,))
+    )
+
+
+def _requests(stage: Stage, values: Values) -> list[Request]:
+    requests = []
+    for fetch in stage.fetches:
+        source = values[fetch.source]
+        array, index = source if isinstance(source, Row) else (source, ())
+        start = values[fetch.start] if isinstance(fetch.start, Var) else fetch.start
+        requests.append(Request(array, index, start))
+    return requests

@@ -1,0 +1,154 @@
+"""Runs a schedule stage by stage from Python, for arguments on disk."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+from jax.sharding import Sharding
+
+from jaxcache.graph.fingerprint import fingerprint
+from jaxcache.graph.graph import Graph, aval_of, variables
+from jaxcache.memory.buffers import ALIGNMENT, aligned_size
+from jaxcache.memory.files import Directory
+from jaxcache.memory.moves import as_jax_reads_it, move
+from jaxcache.memory.stored import Stored, Tier
+from jaxcache.streaming.plan import Plan
+from jaxcache.streaming.read_ahead import ReadAhead
+from jaxcache.streaming.runner import Request, Runner, shapes
+from jaxcache.streaming.schedule import Schedule, Stage
+
+
+@final
+class StagedRunner(Runner):
+    """Equal stages share an executable, so a deep model compiles no more than a few layers.
+
+    `device` is the sharding of the one device that the call runs on, or None if it spans several.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        donated: Collection[Var],
+        device: Sharding | None,
+        options: Mapping[str, Any],
+        reader: ReadAhead,
+        directory: Directory,
+    ) -> None:
+        super().__init__(plan.window_bytes)
+        self._schedule = plan.schedule
+        self._reader = reader
+        self._directory = directory
+        self._executables: dict[Stage, Callable[..., Any]] = {}
+        shared: dict[Hashable, Callable[..., Any]] = {}
+        for stage, spent in _plain_stages(plan.schedule, donated):
+            if (key := (fingerprint(stage.graph), spent)) not in shared:
+                shared[key] = _compile(stage.graph, spent, device, options)
+            self._executables[stage] = shared[key]
+        compiled = [fn for fn in shared.values() if isinstance(fn, jax.stages.Compiled)]
+        self.compiled_working_bytes = max(map(_working_bytes, compiled), default=0)
+        padding = (
+            2 * ALIGNMENT * max((len(stage.fetches) for stage in self._executables), default=0)
+        )
+        self._buffer_bytes = aligned_size(self.window) + padding
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        arrays = [
+            as_jax_reads_it(x)
+            if isinstance(x, Stored)
+            else x
+            if isinstance(x, jax.Array)
+            else jnp.asarray(x)
+            for x in inputs
+        ]
+        with self._reader.lock:
+            self._reader.reserve(self._buffer_bytes)
+            return self.run(self._schedule, arrays)
+
+    def start(self, stage: Stage, requests: list[Request], after: Any) -> tuple[Any, Any]:
+        return self._reader.start(requests, shapes(stage)), after
+
+    def compute(self, stage: Stage, operands: list[Any], in_flight: Any) -> Sequence[Any]:
+        if in_flight is None:
+            return self._executables[stage](*operands)[0]
+        results, in_flight.done = self._executables[stage](*operands, *in_flight.arrays())
+        return results
+
+    def store(self, arrays: list[Any], tiers: list[Tier]) -> list[Any]:
+        return move(arrays, tiers, directory=self._directory)
+
+    def scan(self, step: Callable[..., Any], carry: Any, stacked: list[Any], like: Stage) -> Any:
+        node = like.graph.nodes[0]
+        avals = map(aval_of, node.outputs[len(carry[0]) :])
+        collected = [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+        order = range(node.params["length"])
+        for i in reversed(order) if node.params["reverse"] else order:
+            carry, rows = step(carry, i, _take_rows(stacked, i))
+            collected = _put_rows(collected, rows, i)
+        return carry, collected
+
+    def while_loop(self, test: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any) -> Any:
+        while test(carry):
+            carry = step(carry)
+        return carry
+
+    def switch(self, index: Any, branches: list[Callable[[], Any]]) -> Any:
+        return branches[int(index)]()
+
+
+def _plain_stages(
+    schedule: Schedule, donated: Collection[Var]
+) -> Iterator[tuple[Stage, tuple[int, ...]]]:
+    """Each stage that needs an executable, with the operands whose buffers its results can take."""
+    owned = set(donated)
+    for stage in schedule.stages:
+        for body in stage.bodies:
+            yield from _plain_stages(body, ())
+        if stage.bodies:
+            # A loop or a branch may return an operand as it is, so that two names share a buffer.
+            owned.difference_update(stage.operands)
+            continue
+        results = variables(stage.graph.outputs)
+        wanted = Counter(var.aval for var in results)
+        spent = []
+        for position, var in enumerate(stage.operands):
+            if var in owned and var in stage.dead and wanted[var.aval] > 0:
+                wanted[var.aval] -= 1
+                spent.append(position)
+        owned.update(results)
+        yield stage, tuple(spent)
+
+
+def _compile(
+    graph: Graph, spent: tuple[int, ...], device: Sharding | None, options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    # The extra result tells when the stage has run, even if the next one takes all its buffers.
+    def stage(*inputs: Any) -> tuple[list[Any], jax.Array]:
+        return graph(*inputs), jnp.zeros((), jnp.int8)
+
+    jitted = jax.jit(stage, donate_argnums=spent, compiler_options=dict(options), keep_unused=True)
+    if device is None:  # shardings are only known once the stages before have run
+        return jitted
+    specs = [
+        jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=device, weak_type=aval.weak_type)
+        for aval in map(aval_of, graph.inputs)
+    ]
+    return jitted.lower(*specs).compile()
+
+
+def _working_bytes(compiled: jax.stages.Compiled) -> int:
+    stats: Any = compiled.memory_analysis()
+    return stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+
+
+@jax.jit
+def _take_rows(stacked: list[Any], i: int) -> list[Any]:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False), stacked)
+
+
+@jax.jit(donate_argnums=0)
+def _put_rows(stacked: list[Any], rows: list[Any], i: int) -> list[Any]:
+    return jax.tree.map(lambda x, row: lax.dynamic_update_index_in_dim(x, row, i, 0), stacked, rows)
