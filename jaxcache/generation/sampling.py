@@ -57,7 +57,11 @@ class Sampler:
                 return jax.random.gumbel(own, logits.shape[1:], jnp.float32)
 
             logits += jax.vmap(noise)(jnp.arange(len(logits)), positions)
-        return jnp.where(broken, NO_TOKEN, logits.argmax(axis=-1)).astype(jnp.int32)
+            top = logits.max(axis=-1, keepdims=True)
+        # `argmax`, from two reductions that XLA vectorises on CPU, unlike its own.
+        tokens = jnp.arange(logits.shape[-1], dtype=jnp.int32)
+        first = jnp.where(logits == top, tokens, len(tokens)).min(axis=-1)
+        return jnp.where(broken, NO_TOKEN, first)
 
     def filter(self, logits: jax.Array) -> jax.Array:
         """`logits`, whose largest is 0, with -inf for those that top-k and then top-p drop."""

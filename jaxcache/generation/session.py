@@ -13,9 +13,9 @@ from jaxcache.generation.batching import SMALLEST_CHUNK, chunk_widths, power_of_
 from jaxcache.generation.model import Model
 from jaxcache.generation.sampling import Sampler
 from jaxcache.memory.abstract import pretend_to_move
-from jaxcache.memory.moves import move
+from jaxcache.memory.moves import lies_in, move
 from jaxcache.memory.stored import Tier
-from jaxcache.memory.tiers import default_sharding, tier_of
+from jaxcache.memory.tiers import default_sharding
 from jaxcache.streaming.plan import BudgetError, Plan
 from jaxcache.streaming.stream import stream
 
@@ -28,6 +28,8 @@ _CPU_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
+    # The default order starts all that can start, and so holds every layer's scratch at once.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 
 
@@ -148,25 +150,17 @@ class Session:
 
     def params(self, tiers: Sequence[Tier], *, progress: bool) -> Any:
         """The weights in `tiers`. Those that are there already are not moved again."""
-        stale = [i for i, tier in enumerate(tiers) if not _lies_in(self._placed[i], tier)]
-        for i in stale:  # Old copies go before new ones come.
-            self._placed[i] = self._originals[i]
-        stale = [i for i in stale if not _lies_in(self._placed[i], tiers[i])]
-        if stale:
-            sources = {id(self._originals[i]): i for i in stale}.values()  # tied weights once
-            total = sum(self._originals[i].nbytes for i in sources)
-            units: dict[str, Any] = {"unit": "B", "unit_scale": True}
-            with tqdm(desc="Loading", total=total, disable=not progress, **units) as bar:
-                arrays = [self._originals[i] for i in sources]
-                moved = move(arrays, [tiers[i] for i in sources], on_moved=bar.update)
-            by_identity = dict(zip(map(id, arrays), moved, strict=True))
-            for i in stale:
-                self._placed[i] = by_identity[id(self._originals[i])]
+        # Copies in the wrong tier go before new ones come.
+        self._placed = [
+            placed if lies_in(placed, tier) else original
+            for placed, original, tier in zip(self._placed, self._originals, tiers, strict=True)
+        ]
+        pairs = zip(self._placed, tiers, strict=True)
+        if total := sum({id(x): x.nbytes for x, tier in pairs if not lies_in(x, tier)}.values()):
+            shown: dict[str, Any] = {"unit": "B", "unit_scale": True, "disable": not progress}
+            with tqdm(desc="Loading", total=total, **shown) as bar:
+                self._placed = move(self._placed, tiers, on_moved=bar.update)
         return self._treedef.unflatten(self._placed)
-
-
-def _lies_in(array: Any, tier: Tier) -> bool:
-    return tier_of(array) == tier and (tier == "disk" or isinstance(array, jax.Array))
 
 
 def _advance(step: Callable[..., tuple[Any, Any]]) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ _GENERATORS = frozenset({"broadcast_in_dim", "iota"})
 _REDUCTIONS = frozenset(
     {"argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
 )
-_VIEWS = frozenset({"reshape", "squeeze", "stop_gradient", "name"})
+_VIEWS = frozenset({"reshape", "squeeze", "stop_gradient", "name", "copy"})
 _UPDATES = frozenset({"dynamic_update_slice", "scatter", "scatter-add"})
 
 

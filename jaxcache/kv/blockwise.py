@@ -61,7 +61,7 @@ def attention(
             held = jnp.where(first + jnp.arange(size) >= i * size, held, -1)
         held = held[:, None, None, :]
         # An empty slot may hold anything, and zero times NaN is NaN.
-        k = jnp.where(held.mT >= 0, cut(keys.keys, axis=2), 0)
+        k = cut(keys.keys, axis=2)
         v = jnp.where(held >= 0, cut(keys.values, axis=3), 0)
         scores = product(rows, bits.decode(k, keys.dtype)) * scale
         if soft_cap is not None:
@@ -91,8 +91,11 @@ def attention(
             sums = lax.fori_loop(0, -(-end // size), jax.checkpoint(step, prevent_cse=False), sums)
         return (sums.value / jnp.where(sums.weight == 0, 1, sums.weight)).astype(q.dtype)
 
+    # With two blocks or more there is a loop, which keeps XLA from fusing the making of the queries
+    # into the product, where it would be repeated for every key.
+    cpu_block = min(_CPU_BLOCK, -(-slots // 2)) if keys.cached else _CPU_BLOCK
     out = lax.platform_dependent(
-        cpu=lambda: sweep(_CPU_BLOCK, _fused if tokens == 1 else _dot, skip_unseen=keys.cached),
+        cpu=lambda: sweep(cpu_block, _fused if tokens == 1 else _dot, skip_unseen=keys.cached),
         # A loop whose length is data makes an accelerator wait for its host at every round.
         default=lambda: sweep(max(_ACCELERATOR_SCORES // tokens, 128), _dot, skip_unseen=False),
     )

@@ -19,20 +19,31 @@ class _Unwritten:
         raise ValueError("this array was placed from a ShapeDtypeStruct: it has no values")
 
 
-def is_abstract(array: Any) -> bool:
-    unwritten = isinstance(array, Stored) and isinstance(array.storage, _Unwritten)
-    return unwritten or isinstance(array, jax.ShapeDtypeStruct)
+class StandIn(jax.ShapeDtypeStruct):
+    """Stands for one real array. Unlike a plain `ShapeDtypeStruct`, given twice it counts once."""
+
+
+def holds_values(leaf: Any) -> bool:
+    if isinstance(leaf, Stored):
+        return not isinstance(leaf.storage, _Unwritten)
+    return isinstance(leaf, jax.Array | np.ndarray)
 
 
 def pretend_to_move(arrays: Sequence[Any], tiers: Sequence[Tier]) -> list[Any]:
     """What `move` would return, abstractly. Plain numbers are returned as they are."""
-    return [
-        _placeholder(array, tier) if hasattr(array, "shape") and array.shape else array
-        for array, tier in zip(arrays, tiers, strict=True)
-    ]
+    stand_ins: dict[int, Any] = {}
+
+    def pretend(array: Any, tier: Tier) -> Any:
+        if holds_values(array):
+            return stand_ins.setdefault(id(array), _abstract(array, tier, StandIn))
+        if isinstance(array, Stored | jax.ShapeDtypeStruct):
+            return _abstract(array, tier, jax.ShapeDtypeStruct)
+        return array
+
+    return list(map(pretend, arrays, tiers))
 
 
-def _placeholder(array: Any, tier: Tier) -> Any:
+def _abstract(array: Any, tier: Tier, kind: type[jax.ShapeDtypeStruct]) -> Any:
     if tier == "disk" and tier_of(array) == "disk":
         return array
     sharding = sharding_of(array) if getattr(array, "committed", True) else None
@@ -43,4 +54,4 @@ def _placeholder(array: Any, tier: Tier) -> Any:
         return Stored(_Unwritten(), 0, array.shape, dtype, dtype, origin)
     if sharding or tier == "host":
         sharding = in_tier(sharding or default_sharding(), tier)
-    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding, weak_type=weak_type)
+    return kind(array.shape, dtype, sharding=sharding, weak_type=weak_type)

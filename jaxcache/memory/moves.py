@@ -66,24 +66,25 @@ def move(
     directory: Directory = None,
     on_moved: Callable[[int], object] = lambda nbytes: None,
 ) -> list[Any]:
-    """Each array in its tier: a `jax.Array` on the device or the host, a `Stored` on disk."""
-    results = list(arrays)
+    """Each array in its tier. One that is given twice moves once, and is still one array."""
+    moved = {id(array): array for array in arrays}
+    wanted = {id(array): tier for array, tier in zip(arrays, tiers, strict=True)}
     to_spill, to_put = [], []
-    for i, (array, tier) in enumerate(zip(arrays, tiers, strict=True)):
-        if tier_of(array) == tier and (tier == "disk" or isinstance(array, jax.Array)):
-            continue
-        if isinstance(array, jax.core.Tracer):
-            space = jax.memory.Space.Host if tier == "host" else jax.memory.Space.Device
-            results[i] = jax.device_put(array, space)
-        else:
-            (to_spill if tier == "disk" else to_put).append(i)
-    spilled = _spill([arrays[i] for i in to_spill], directory)
-    put = _put(
-        [arrays[i] for i in to_put], [_target(arrays[i], tiers[i]) for i in to_put], on_moved
-    )
-    for i, array in zip(to_spill + to_put, spilled + put, strict=True):
-        results[i] = array
-    return results
+    for key, array in moved.items():
+        if isinstance(array, jax.core.Tracer) and not lies_in(array, wanted[key]):
+            space = jax.memory.Space.Host if wanted[key] == "host" else jax.memory.Space.Device
+            moved[key] = jax.device_put(array, space)
+        elif not lies_in(array, wanted[key]):
+            (to_spill if wanted[key] == "disk" else to_put).append(array)
+    spilled = _spill(to_spill, directory)
+    put = _put(to_put, [_target(array, wanted[id(array)]) for array in to_put], on_moved)
+    moved.update(zip(map(id, to_spill + to_put), spilled + put, strict=True))
+    return [moved[id(array)] for array in arrays]
+
+
+def lies_in(array: Any, tier: Tier) -> bool:
+    """Whether `array` is as `move` leaves it: a `Stored` on disk, a `jax.Array` elsewhere."""
+    return tier_of(array) == tier and (tier == "disk" or isinstance(array, jax.Array))
 
 
 def as_jax_reads_it(array: Stored) -> Stored:

@@ -1,4 +1,8 @@
-"""Layers whose weights lie as PyTorch's do, so that a checkpoint's bytes are used as they are."""
+"""Layers whose weights lie as PyTorch's do, so that a checkpoint's bytes are used as they are.
+
+Values between the layers are fp32, whatever the weights are. They are rounded only where a product
+takes them, which is more exact than PyTorch's way, and spares the CPU a rounding at every step.
+"""
 
 from typing import Any
 
@@ -22,7 +26,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = project(x, self.weight.get_value())
-        return (y if self.bias is None else y + self.bias.get_value()).astype(x.dtype)
+        return y if self.bias is None else y + self.bias.get_value()
 
 
 class Embedding(nnx.Module):
@@ -32,7 +36,8 @@ class Embedding(nnx.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """A token outside the vocabulary gives NaN."""
         table = jnp.asarray(self.weight.get_value())
-        return table.at[tokens].get(mode="fill", wrap_negative_indices=False)
+        rows = table.at[tokens].get(mode="fill", wrap_negative_indices=False)
+        return rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
 
 
 class RMSNorm(nnx.Module):
@@ -41,6 +46,5 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + self.eps)
-        return (normed * self.weight.get_value()).astype(x.dtype)
+        scale = jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps)
+        return x * scale * self.weight.get_value()

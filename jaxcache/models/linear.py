@@ -6,15 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-# Up to this many rows, fp32 on CPU is faster with the matrix on the left.
-_FEW_ROWS = 32
+_FEW_ROWS = 64
 
 
 def project(x: jax.Array, weight: jax.Array) -> jax.Array:
     """`x @ weight.T` for a `[out, in]` weight, summed and returned in fp32 or wider."""
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(weight.dtype)
-    out = lax.platform_dependent(rows, weight, cpu=_on_cpu, default=_dot)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    out = lax.platform_dependent(rows, weight, cpu=_on_cpu, default=_plain)
     return out.reshape(*x.shape[:-1], weight.shape[0])
+
+
+def _plain(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _dot(x.astype(weight.dtype), weight)
 
 
 def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -25,15 +28,17 @@ def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
-    # XLA's CPU dot repacks its right operand on every call, which costs more than reading it.
-    rows = x.shape[0]
-    if weight.dtype.itemsize == 2:
-        if rows != 1:
-            return _dot(x, weight)
+    rows, (outputs, inputs) = len(x), weight.shape
+    is_narrow = weight.dtype.itemsize == 2
+    if rows == 1 and is_narrow:
+        # XLA has no 16-bit matrix-vector product: `dot` would first widen the whole matrix.
         return (weight.astype(jnp.float32) * x.astype(jnp.float32)).sum(axis=-1)[None]
+    x = x.astype(weight.dtype)
     if rows == 1:
         return (weight @ x[0])[None]
-    if rows <= _FEW_ROWS:
+    # XLA repacks a dot's right operand on every call, and shares work between threads mostly by
+    # the rows of its left one. For few rows it then pays to put the matrix on the left.
+    if rows <= _FEW_ROWS and (inputs > outputs or not is_narrow):
         # The barrier keeps XLA from folding the transpose back into the dot.
         return lax.optimization_barrier(_dot(weight, x)).T
     return _dot(x, weight)

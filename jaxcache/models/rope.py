@@ -9,14 +9,16 @@ import numpy as np
 
 
 class Rotation(NamedTuple):
-    cos: jax.Array  # [batch, tokens, 1, dim / 2]
-    sin: jax.Array
+    """Where each pair's first and second channel go: `[batch, tokens, 1, 2, dim / 2]`."""
+
+    first: jax.Array
+    second: jax.Array
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Rotates `x`, `[batch, tokens, heads, dim]`."""
-        a, b = jnp.split(x, 2, axis=-1)
-        halves = a * self.cos - b * self.sin, b * self.cos + a * self.sin
-        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+        # Broadcasts, not the usual concatenation of halves, which XLA's CPU code does not vectorise.
+        pairs = x.reshape(*x.shape[:-1], 2, -1)
+        return (pairs[..., :1, :] * self.first + pairs[..., 1:, :] * self.second).reshape(x.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,4 +43,5 @@ class Rope:
 
     def at(self, positions: jax.Array, dim: int) -> Rotation:
         angles = positions[..., None, None].astype(jnp.float32) * self.frequencies(dim)
-        return Rotation(jnp.cos(angles), jnp.sin(angles))
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        return Rotation(jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2))

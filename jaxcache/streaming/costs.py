@@ -2,7 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from jax.extend.core import Var
 
@@ -12,37 +13,59 @@ from jaxcache.graph.liveness import device_bytes, peak_bytes
 from jaxcache.streaming.schedule import Schedule, Stage
 
 
-def can_overlap(stage: Stage, following: Stage) -> bool:
-    """Whether the fetches of `following` can begin before `stage` has run."""
+class Window(NamedTuple):
+    """The room for fetched arrays.
+
+    Only two stages are ever in flight, but it takes a `span` of three to be sure that they fit
+    where XLA lays the buffers out: it places the largest first, not each beside the one before.
+    """
+
+    nbytes: int
+    span: int
+
+    def overlaps(self, stages: Sequence[Stage]) -> list[bool]:
+        """For each stage, whether the next one is fetched while it runs."""
+        overlaps, chain = [], []
+        for stage, following in itertools.pairwise(stages):
+            chain = [*chain, stage.fetched_bytes][1 - self.span :]
+            fits = sum(chain) + following.fetched_bytes <= self.nbytes
+            overlaps.append(fits and _can_overlap(stage, following))
+            chain = chain if overlaps[-1] else []
+        return [*overlaps, False] if stages else []
+
+    def rolls(self, stage: Stage) -> bool:
+        """Whether `stage` is a scan that fetches each step's first stage during the step before."""
+        needed = _rolling_bytes(stage)
+        return needed is not None and needed <= self.nbytes
+
+
+def window_bytes(schedule: Schedule, span: int) -> int:
+    """The room to fetch every stage ahead. For a `span` of 1, to fetch each just in time."""
+    sizes, chain = [0], list[int]()
+    for before, stage in itertools.pairwise((None, *schedule.stages)):
+        assert stage is not None
+        chain = chain if before and _can_overlap(before, stage) else []
+        chain = [*chain, stage.fetched_bytes][-span:]
+        sizes += [sum(chain), *(window_bytes(body, span) for body in stage.bodies)]
+        if span > 1:
+            sizes.append(_rolling_bytes(stage) or 0)
+    return max(sizes)
+
+
+def _can_overlap(stage: Stage, following: Stage) -> bool:
     if stage.bodies or not following.fetches:
         return False
     return following.row_numbers.isdisjoint(variables(stage.graph.outputs))
 
 
-def window_bytes(schedule: Schedule, *, ahead: bool) -> int:
-    """The room that fetched arrays need, with each stage fetched `ahead` or just in time."""
-    sizes = [stage.fetched_bytes for stage in schedule.stages]
-    if ahead:
-        pairs = itertools.pairwise(schedule.stages)
-        sizes += [a.fetched_bytes + b.fetched_bytes for a, b in pairs if can_overlap(a, b)]
-    for stage in schedule.stages:
-        sizes += [window_bytes(body, ahead=ahead) for body in stage.bodies]
-        if ahead:
-            sizes.append(rolling_window_bytes(stage) or 0)
-    return max(sizes, default=0)
-
-
-def rolling_window_bytes(stage: Stage) -> int | None:
-    """The room for a scan to fetch each step's first stage during the step before, if it can."""
+def _rolling_bytes(stage: Stage) -> int | None:
     if not stage.bodies or stage.graph.nodes[0].op != "scan":
         return None
     stages = stage.bodies[0].stages
-    if not stages or stages[0].row_numbers or not can_overlap(stages[-1], stages[0]):
+    if not stages or stages[0].row_numbers or not _can_overlap(stages[-1], stages[0]):
         return None
     # The first stage's arrays are carried by the loop, so their buffers are never free.
-    return stages[0].fetched_bytes + max(
-        stages[0].fetched_bytes, window_bytes(stage.bodies[0], ahead=True)
-    )
+    return stages[0].fetched_bytes + window_bytes(stage.bodies[0], 2)
 
 
 def working_bytes(schedule: Schedule, writable: Collection[Var], free: Collection[Var]) -> int:

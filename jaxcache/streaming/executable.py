@@ -26,7 +26,7 @@ def program(trace: Trace, plan: Plan | None) -> Callable[..., Sequence[Any]]:
     """The call as one function to jit. If nothing moves, it is the function as it was traced."""
     if plan is None or not (plan.moved_bytes or plan.schedule.offloaded):
         return jaxpr_as_fun(trace.jaxpr)
-    return lambda *inputs: TracedRunner(plan.window_bytes).run(plan.schedule, inputs)
+    return lambda *inputs: TracedRunner(plan.window).run(plan.schedule, inputs)
 
 
 def compile_whole(
@@ -89,7 +89,7 @@ def compile_stages(
         return [x if given is None else jax.device_put(x, given) for x, given in results]
 
     working = max(plan.working_bytes, runner.compiled_working_bytes)
-    return Executable(run, plan.resident_bytes + plan.window_bytes + working)
+    return Executable(run, plan.resident_bytes + plan.window.nbytes + working)
 
 
 def leading_sharding(arguments: Arguments) -> Sharding:

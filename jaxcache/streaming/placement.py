@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from jaxcache.graph.graph import nbytes
 from jaxcache.memory.stored import Tier
@@ -12,6 +12,8 @@ from jaxcache.streaming.schedule import Grain
 
 # Below this, the cost of a transfer is its latency, so such arrays are the first to stay.
 _SMALL_BYTES = 64 << 10
+# Left free for what the planner cannot see, such as cuBLAS's workspace.
+_HEADROOM_BYTES = 128 << 20
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -25,53 +27,52 @@ def choose_tiers(
     owners: Sequence[int],
     reserve: int = 0,
 ) -> list[Tier]:
-    """A tier for each input, with as much on the device as fits beside `reserve` spare bytes.
+    """A tier for each input, with as much on the device as fits, if possible beside a `reserve`.
 
     Only `movable` inputs leave the device. Input `i` is the same array as input `leaders[i]`, and
     belongs to argument number `owners[i]`.
     """
 
-    def tiers_with(away: dict[int, Tier]) -> list[Tier]:
-        return [away.get(leader, "device") for leader in leaders]
+    def tiers_without(away: Iterable[int]) -> list[Tier]:
+        chosen: dict[int, Tier] = {}
+        room = host_budget
+        for i in away:
+            chosen[i] = "host" if job.sizes[i] <= room else "disk"
+            room -= job.sizes[i] * (chosen[i] == "host")
+        return [chosen.get(leader, "device") for leader in leaders]
 
-    def plan_with(away: Collection[int], grain: Grain) -> Plan:
-        return plan_at(job, tiers_with(dict.fromkeys(away, "host")), grain)
+    def plan_without(away: Iterable[int], grain: Grain) -> Plan:
+        return plan_at(job, tiers_without(away), grain)
 
-    whole = plan_with((), FINEST).device_bytes
-    target = device_budget - reserve
-    if whole <= target:
-        return tiers_with({})
-    emptied = plan_with(movable, FINEST)
+    whole = plan_without((), FINEST).device_bytes
+    if whole <= device_budget - reserve:
+        return tiers_without(())
+    emptied = plan_without(movable, FINEST)
     if least_bytes(emptied) > device_budget:
         if whole <= device_budget:
-            return tiers_with({})
+            return tiers_without(())
         raise BudgetError(device_budget, min(whole, least_bytes(emptied)))
 
     away = _by_worth(job, emptied, movable, leaders, owners)
-    fitting = (g for g in grains(device_budget) if plan_with(away, g).device_bytes <= target)
+    target = device_budget - reserve - min(device_budget // 64, _HEADROOM_BYTES)
+    fitting = (g for g in grains(device_budget) if plan_without(away, g).device_bytes <= target)
     grain = next(fitting, FINEST)
 
+    def spare_bytes(rest: list[int]) -> int:
+        return target - plan_without(rest, grain).device_bytes
+
     def fits(rest: list[int]) -> bool:
-        plan = plan_with(rest, grain)
-        return plan.device_bytes <= target and least_bytes(plan_with(rest, FINEST)) <= target
+        return spare_bytes(rest) >= 0 and least_bytes(plan_without(rest, FINEST)) <= target
 
     # Keep the longest run of the most worthy that fits, then fill the gap with smaller ones.
-    kept = bisect.bisect(
-        range(1, len(away)), False, key=lambda n: plan_with(away[n:], grain).device_bytes > target
-    )
-    gap, unfilled = target - plan_with(away[kept:], grain).device_bytes, []
+    kept = bisect.bisect(range(1, len(away)), False, key=lambda n: spare_bytes(away[n:]) < 0)
+    gap, unfilled = spare_bytes(away[kept:]), []
     for i in away[kept:]:
         if job.sizes[i] <= gap:
             gap -= job.sizes[i]
         else:
             unfilled.append(i)
-    away = next(filter(fits, (unfilled, away[kept:])), away)
-
-    chosen: dict[int, Tier] = {}
-    for i in away:
-        chosen[i] = "host" if job.sizes[i] <= host_budget else "disk"
-        host_budget -= job.sizes[i] * (chosen[i] == "host")
-    return tiers_with(chosen)
+    return tiers_without(next(filter(fits, (unfilled, away[kept:])), away))
 
 
 def _by_worth(

@@ -62,7 +62,7 @@ class Plan:
     """How a call will run, and the bytes that it takes. It prints as a table."""
 
     resident_bytes: int  # arguments that stay on the device
-    window_bytes: int  # room for fetched arrays
+    window: costs.Window  # room for fetched arrays
     working_bytes: int  # temporaries, outputs and closed-over arrays
     host_bytes: int
     disk_bytes: int
@@ -71,7 +71,7 @@ class Plan:
 
     @property
     def device_bytes(self) -> int:
-        return self.resident_bytes + self.window_bytes + self.working_bytes
+        return self.resident_bytes + self.window.nbytes + self.working_bytes
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -81,7 +81,7 @@ class Plan:
         rows = {
             "device": self.device_bytes,
             "  resident": self.resident_bytes,
-            "  in flight": self.window_bytes,
+            "  in flight": self.window.nbytes,
             "  working": self.working_bytes,
             "host": self.host_bytes,
             "disk": self.disk_bytes,
@@ -106,7 +106,8 @@ def make_plan(job: Job, tiers: Sequence[Tier], budget: int) -> Plan:
             if (plan := plan_at(job, tiers, grain)).device_bytes <= budget:
                 return plan
     excess = max(finest.device_bytes - budget, 0)
-    return dataclasses.replace(finest, window_bytes=finest.window_bytes - excess)
+    window = finest.window._replace(nbytes=finest.window.nbytes - excess)
+    return dataclasses.replace(finest, window=window)
 
 
 def grains(budget: int) -> Iterator[Grain]:
@@ -118,7 +119,7 @@ def grains(budget: int) -> Iterator[Grain]:
 
 def least_bytes(plan: Plan) -> int:
     """The device bytes of `plan` if it fetches nothing ahead."""
-    return plan.resident_bytes + plan.working_bytes + costs.window_bytes(plan.schedule, ahead=False)
+    return plan.resident_bytes + plan.working_bytes + costs.window_bytes(plan.schedule, span=1)
 
 
 def plan_at(job: Job, tiers: Sequence[Tier], grain: Grain) -> Plan:
@@ -138,9 +139,10 @@ def plan_at(job: Job, tiers: Sequence[Tier], grain: Grain) -> Plan:
     writable = {graph.inputs[i] for i in job.donated if tiers[i] == "device"}
     free = {var for var, i in job.overwrites.items() if tiers[i] == "device"}
     stored = sum(nbytes(store.source) for stage in schedule.stages for store in stage.stores)
+    span = 2 if "disk" in tiers else 3  # the stage-by-stage runner lays out its own buffer
     return Plan(
         resident_bytes=totals["device"],
-        window_bytes=costs.window_bytes(schedule, ahead=True),
+        window=costs.Window(costs.window_bytes(schedule, span), span),
         working_bytes=costs.working_bytes(schedule, writable, free),
         host_bytes=totals["host"],
         disk_bytes=totals["disk"],

@@ -1,7 +1,6 @@
 """The walk through a schedule that both runners share: what is fetched when, and control flow."""
 
 import abc
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from jax.extend.core import Var
 from jaxcache.graph.control import split_operands
 from jaxcache.graph.graph import aval_of, look_up, variables
 from jaxcache.memory.stored import Tier
-from jaxcache.streaming import costs
+from jaxcache.streaming.costs import Window
 from jaxcache.streaming.schedule import Schedule, Stage
 
 Values = dict[Var, Any]
@@ -35,9 +34,9 @@ class Request(NamedTuple):
 
 
 class Runner(abc.ABC):
-    """Runs a schedule, fetching one stage ahead wherever both stages fit in `window` bytes."""
+    """Runs a schedule, fetching one stage ahead wherever `window` has room."""
 
-    def __init__(self, window: int) -> None:
+    def __init__(self, window: Window) -> None:
         self.window = window
 
     @abc.abstractmethod
@@ -93,19 +92,21 @@ class Runner(abc.ABC):
             values.update(zip(recent, renewed, strict=True))
             return in_flight, current
 
-        for stage, following in itertools.pairwise((*schedule.stages, None)):
-            assert stage is not None
+        stages = schedule.stages
+        for k, (stage, overlaps) in enumerate(
+            zip(stages, self.window.overlaps(stages), strict=True)
+        ):
             if stage.bodies:
                 results = self._control(stage, look_up(values, stage.graph.nodes[0].inputs))
             else:
                 current, ahead = ahead, None
                 if current is None and stage.fetches:
                     current, _ = start(stage, values, None)
-                if following is None and next_inputs is not None:
+                if stage is stages[-1] and next_inputs is not None:
                     sources = dict(zip(schedule.inputs, next_inputs, strict=True))
-                    ahead, current = start(schedule.stages[0], sources, current)
-                elif following is not None and self._overlaps(stage, following):
-                    ahead, current = start(following, values, current)
+                    ahead, current = start(stages[0], sources, current)
+                elif overlaps:
+                    ahead, current = start(stages[k + 1], values, current)
                 results = self.compute(stage, look_up(values, stage.operands), current)
                 del current
             made = variables(stage.graph.outputs)
@@ -120,10 +121,6 @@ class Runner(abc.ABC):
                 del values[var]
             recent = [var for var in made if var in values]
         return look_up(values, schedule.outputs), ahead
-
-    def _overlaps(self, stage: Stage, following: Stage) -> bool:
-        fits = stage.fetched_bytes + following.fetched_bytes <= self.window
-        return fits and costs.can_overlap(stage, following)
 
     def _control(self, stage: Stage, operands: list[Any]) -> list[Any]:
         node = stage.graph.nodes[0]
@@ -145,8 +142,7 @@ class Runner(abc.ABC):
         (node,), (body,) = stage.graph.nodes, stage.bodies
         away = [var in body.offloaded for var in split_operands(node, body.inputs).stacked]
         last, reverse = node.params["length"] - 1, node.params["reverse"]
-        rolling_bytes = costs.rolling_window_bytes(stage)
-        rolls = rolling_bytes is not None and rolling_bytes <= self.window
+        rolls = self.window.rolls(stage)
 
         def inputs(i: Any, carry: list[Any], rows: list[Any]) -> list[Any]:
             taken = zip(stacked, rows, away, strict=True)

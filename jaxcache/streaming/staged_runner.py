@@ -38,7 +38,7 @@ class StagedRunner(Runner):
         reader: ReadAhead,
         directory: Directory,
     ) -> None:
-        super().__init__(plan.window_bytes)
+        super().__init__(plan.window)
         self._schedule = plan.schedule
         self._reader = reader
         self._directory = directory
@@ -53,7 +53,7 @@ class StagedRunner(Runner):
         padding = (
             2 * ALIGNMENT * max((len(stage.fetches) for stage in self._executables), default=0)
         )
-        self._buffer_bytes = aligned_size(self.window) + padding
+        self._buffer_bytes = aligned_size(self.window.nbytes) + padding
 
     def __call__(self, *inputs: Any) -> list[Any]:
         arrays = [

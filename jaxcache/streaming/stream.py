@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxcache.memory.abstract import is_abstract, pretend_to_move
+from jaxcache.memory.abstract import holds_values, pretend_to_move
 from jaxcache.memory.files import Directory
 from jaxcache.memory.moves import move
 from jaxcache.memory.sizes import Size, parse_size
@@ -132,14 +132,7 @@ class Stream:
         """
         arguments = Arguments.of(args, kwargs, self._static)
         tiers = self._choose_tiers(arguments)
-        leaves = pretend_to_move(arguments.leaves, tiers)
-        real = [i for i in set(arguments.leaders) if _holds_values(arguments.leaves[i])]
-        moved = move(
-            [arguments.leaves[i] for i in real], [tiers[i] for i in real], directory=self._directory
-        )
-        for i, array in zip(real, moved, strict=True):
-            leaves[i] = array
-        return self._like(arguments, [leaves[leader] for leader in arguments.leaders])
+        return self._like(arguments, self._move(arguments, tiers))
 
     def tiers(self, *args: Any, **kwargs: Any) -> Any:
         """As `place`, with the name of each array's tier instead of the array."""
@@ -195,18 +188,22 @@ class Stream:
         args, kwargs = unmark(tree if ties is None else modules.tie(tree, ties))
         return (args, kwargs) if kwargs else args
 
+    def _move(self, arguments: Arguments, tiers: Sequence[Tier]) -> list[Any]:
+        real = [holds_values(leaf) for leaf in arguments.leaves]
+        arrays, wanted = (list(compress(items, real)) for items in (arguments.leaves, tiers))
+        moved = iter(move(arrays, wanted, directory=self._directory))
+        return [
+            next(moved) if is_real else pretend_to_move([leaf], [tier])[0]
+            for leaf, tier, is_real in zip(arguments.leaves, tiers, real, strict=True)
+        ]
+
     def _write_back(self, arguments: Arguments, updates: dict[int, Any]) -> None:
         if updates:
             modules.write_back(modules.variables_in(arguments.tree), updates)
 
     def _call_inline(self, arguments: Arguments) -> Any:
         """Under another transformation the outer program decides what is in memory when."""
-        away = [i for i, leaf in enumerate(arguments.leaves) if _holds_values(leaf)]
-        leaves = list(arguments.leaves)
-        for i, array in zip(
-            away, move([leaves[i] for i in away], ["device"] * len(away)), strict=True
-        ):
-            leaves[i] = array
+        leaves = self._move(arguments, ["device"] * len(arguments.leaves))
         result, updates = call_on(self._fn, arguments, leaves, self._ties(arguments))
         self._write_back(arguments, updates)
         return result
@@ -276,7 +273,8 @@ class Stream:
             leaders[i] for argument in arguments.having(self._resident) for i in argument.leaves
         }
         arrays = (i for i in set(leaders) - pinned if hasattr(arguments.leaves[i], "shape"))
-        return choose_tiers(
+        choose = functools.partial(
+            choose_tiers,
             self._job(arguments),
             device_budget=budget,
             host_budget=host_budget,
@@ -284,6 +282,19 @@ class Stream:
             leaders=leaders,
             owners=[n for n, argument in enumerate(arguments) for _ in argument.leaves],
         )
+        tiers, reserve = choose(), 0
+        # On an accelerator the compiler has the last word. The call will reuse this executable.
+        while device.platform != "cpu" and any(map(holds_values, arguments.leaves)):
+            try:
+                placed = pretend_to_move(arguments.leaves, tiers)
+                self._executable(dataclasses.replace(arguments, leaves=placed), _settings())
+                break
+            except BudgetError as error:
+                reserve += max(error.minimum - error.budget, budget // 64)
+                if reserve > budget:
+                    raise
+                tiers = choose(reserve=reserve)
+        return tiers
 
 
 def _settings() -> _Settings:
@@ -292,7 +303,3 @@ def _settings() -> _Settings:
 
 def _device(arguments: Arguments) -> Any:
     return next(iter(executable.leading_sharding(arguments).addressable_devices))
-
-
-def _holds_values(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | Stored) and not is_abstract(leaf)

@@ -1,0 +1,22 @@
+"""Settings for the tests and the examples in docstrings. They must come before JAX starts."""
+
+import os
+import shutil
+
+import pytest
+
+# Without a GPU, the CUDA plugin that gives the H100's memory plan must not be started.
+if shutil.which("nvidia-smi") is None:
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# References are exact, and accelerators round fp32 products unless told not to.
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("jaxcache")
+        patch.setenv("JAXCACHE_DIR", str(folder))
+        yield folder

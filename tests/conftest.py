@@ -1,0 +1,34 @@
+import jax
+import pytest
+
+from jaxcache.streaming import executable
+
+
+@pytest.fixture
+def planner_decides(monkeypatch):
+    """Lets budgets of a few kilobytes through on an accelerator, as they go through on CPU."""
+    if jax.default_backend() != "cpu":
+        monkeypatch.setattr(executable.Executable, "device_bytes", 0)
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry for each compilation."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder that holds a small random Llama, and that model in transformers."""
+    from tests import llamas
+
+    folder = tmp_path_factory.mktemp("tiny")
+    return folder, llamas.save_tiny(folder)
