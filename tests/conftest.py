@@ -5,10 +5,18 @@ from jaxcache.streaming import executable
 
 
 @pytest.fixture
-def planner_decides(monkeypatch):
-    """Lets budgets of a few kilobytes through on an accelerator, as they go through on CPU."""
+def small_budgets(monkeypatch):
+    """On an accelerator, holds only the plan to a budget: any product takes megabytes there."""
     if jax.default_backend() != "cpu":
         monkeypatch.setattr(executable.Executable, "device_bytes", 0)
+
+
+@pytest.fixture
+def exact_products():
+    """Accelerators round the operands of fp32 products unless told not to, in every thread."""
+    jax.config.update("jax_default_matmul_precision", "highest")
+    yield
+    jax.config.update("jax_default_matmul_precision", None)
 
 
 @pytest.fixture

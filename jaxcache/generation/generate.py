@@ -66,10 +66,10 @@ def generate(
     with session.lock:
         layout = session.layout(shape, progress=progress)
         params = session.params(layout.tiers, progress=progress)
+    decoder = _Decoder(session, params, shape, session.init_cache(len(rows), capacity, cache))
     if on_ready is not None:
         on_ready()
 
-    decoder = _Decoder(session, params, shape, session.init_cache(len(rows), capacity, cache))
     unfinished = list(range(len(rows)))
     for tokens in decoder.steps(rows, layout, max_new_tokens):
         for row in unfinished:

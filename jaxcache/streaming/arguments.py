@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -89,6 +90,11 @@ class Arguments:
                 for i, x in enumerate(self.leaves)
             ]
         )
+
+    def unshared(self, positions: Iterable[int]) -> frozenset[int]:
+        """Those of `positions` whose array is given only once, and so can be donated."""
+        uses = Counter(self.leaders)
+        return frozenset(i for i in positions if uses[self.leaders[i]] == 1)
 
     @functools.cached_property
     def key(self) -> Hashable:

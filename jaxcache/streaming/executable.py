@@ -32,38 +32,42 @@ def program(trace: Trace, plan: Plan | None) -> Callable[..., Sequence[Any]]:
 def compile_whole(
     trace: Trace, plan: Plan | None, arguments: Arguments, options: Mapping[str, Any]
 ) -> Executable:
+    tiers, specs, donated = arguments.tiers, arguments.specs, arguments.unshared(trace.donated)
+    # An offloaded array that comes back unchanged goes around the program, not through it.
+    kept = {
+        output: i
+        for output, i in trace.replaces.items()
+        if tiers[i] != "device" and trace.graph.outputs[output] is trace.graph.inputs[i]
+    }
     # JAX pairs donated buffers with outputs by shape and order, not by memory kind, and a wrong
     # pair aborts the process (jax 0.10.2). So the true pairs go first, in the same order.
-    pairs = {output: i for output, i in trace.replaces.items() if i in trace.donated}
-    tiers, specs = arguments.tiers, arguments.specs
+    pairs = {o: i for o, i in trace.replaces.items() if i in donated and o not in kept}
     inputs = list(dict.fromkeys([*pairs.values(), *range(len(specs))]))
-    outputs = list(dict.fromkeys([*pairs, *range(len(trace.out_shardings))]))
-    input_slots = sorted(range(len(inputs)), key=inputs.__getitem__)
-    output_slots = sorted(range(len(outputs)), key=outputs.__getitem__)
+    outputs = [
+        o for o in dict.fromkeys([*pairs, *range(len(trace.out_shardings))]) if o not in kept
+    ]
     fn = program(trace, plan)
 
     def streamed(*leaves: Any) -> list[Any]:
-        results = fn(*(leaves[slot] for slot in input_slots))
-        return [results[i] for i in outputs]
+        results = fn(*(leaf for _, leaf in sorted(zip(inputs, leaves, strict=True))))
+        return [results[output] for output in outputs]
 
-    donated = [
-        slot
-        for slot, i in enumerate(inputs)
-        if i in trace.donated
-        and arguments.leaders[i] == i
-        and (slot < len(pairs) or tiers[i] == "device")
-    ]
     jitted = jax.jit(
         streamed,
-        donate_argnums=donated,
-        out_shardings=[trace.out_shardings[i] for i in outputs],
+        donate_argnums=[
+            slot
+            for slot, i in enumerate(inputs)
+            if slot < len(pairs) or (i in donated and tiers[i] == "device")
+        ],
+        out_shardings=[trace.out_shardings[output] for output in outputs],
         compiler_options=dict(options),
     )
     compiled = jitted.lower(*(specs[i] for i in inputs)).compile()
 
     def run(leaves: Sequence[Any]) -> list[Any]:
-        results = compiled(*[leaves[i] for i in inputs])
-        return [results[slot] for slot in output_slots]
+        results = dict(zip(outputs, compiled(*[leaves[i] for i in inputs]), strict=True))
+        results.update((output, leaves[i]) for output, i in kept.items())
+        return [results[output] for output in range(len(results))]
 
     stats: Any = compiled.memory_analysis()
     total = stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
@@ -80,8 +84,7 @@ def compile_stages(
 ) -> Executable:
     sharding = leading_sharding(arguments)
     device = in_tier(sharding, "device") if sharding.num_devices == 1 else None
-    leaders = arguments.leaders
-    donated = [plan.schedule.inputs[i] for i in trace.donated if leaders.count(leaders[i]) == 1]
+    donated = [plan.schedule.inputs[i] for i in arguments.unshared(trace.donated)]
     runner = StagedRunner(plan, donated, device, options, reader, directory)
 
     def run(leaves: Sequence[Any]) -> list[Any]:

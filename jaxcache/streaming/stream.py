@@ -220,7 +220,8 @@ class Stream:
         trace = self._trace(arguments, _settings())
         specs = enumerate(zip(arguments.specs, arguments.leaders, strict=True))
         sizes = tuple(shard_bytes(spec) if leader == i else 0 for i, (spec, leader) in specs)
-        return Job(trace.graph, sizes, trace.donated, trace.replaces, trace.host_outputs)
+        donated = arguments.unshared(trace.donated)
+        return Job(trace.graph, sizes, donated, trace.replaces, trace.host_outputs)
 
     def _call_budget(self, arguments: Arguments) -> int:
         if self.device_memory is not None:

@@ -10,7 +10,7 @@ import jaxcache as jc
 from jaxcache.memory.files import File
 from tests import llamas
 
-pytestmark = pytest.mark.usefixtures("planner_decides")
+pytestmark = pytest.mark.usefixtures("small_budgets")
 
 PROMPTS = [[5, 6, 7, 8, 9], [400], list(range(100, 130))]
 

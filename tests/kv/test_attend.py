@@ -76,7 +76,7 @@ def test_scale_and_soft_cap():
 
 
 @pytest.mark.parametrize("tokens", [9, 300])
-def test_gradients_match_jax_attention(tokens):
+def test_gradients_match_jax_attention(tokens, exact_products):
     args, positions = inputs(1, tokens), left_padded(tokens, 0)
     ours = jax.grad(lambda a: jnp.sin(kv.attend(None, *a, positions)[0]).sum())(args)
     theirs = jax.grad(lambda a: jnp.sin(jax.nn.dot_product_attention(*a, is_causal=True)).sum())(

@@ -11,7 +11,7 @@ import jaxcache as jc
 from tests.streaming.programs import MATRIX_BYTES, batch, layers, unrolled
 
 each_tier = pytest.mark.parametrize("tier", ["host", "disk"])
-pytestmark = pytest.mark.usefixtures("planner_decides")
+pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
 
 
 def tier_of(x):

@@ -14,7 +14,7 @@ from jaxcache.memory.files import File
 from jaxcache.streaming.staged_runner import StagedRunner
 from tests.streaming.programs import DEPTH, MATRIX_BYTES, batch, layers, unrolled
 
-pytestmark = pytest.mark.usefixtures("planner_decides")
+pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
 
 
 def save(path, weights):

@@ -9,7 +9,7 @@ from jaxcache.memory.sizes import format_size
 from tests.streaming import programs
 from tests.streaming.programs import DEPTH, MATRIX_BYTES, WIDTH, batch, layers, unrolled
 
-pytestmark = pytest.mark.usefixtures("planner_decides")
+pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
 
 WEIGHT_BYTES = DEPTH * (MATRIX_BYTES + 4 * WIDTH)
 

@@ -13,8 +13,7 @@ from tests.streaming.programs import MATRIX_BYTES, PROGRAMS, batch
 each_program = pytest.mark.parametrize("fn", PROGRAMS, ids=lambda fn: fn.__name__)
 each_tier = pytest.mark.parametrize("tier", ["host", "disk"])
 
-# A GPU needs megabytes of workspace for any product, so there only the plan is held to these.
-pytestmark = pytest.mark.usefixtures("planner_decides")
+pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
 
 
 def assert_same(actual, expected):

@@ -1,0 +1,66 @@
+"""Timing in turns, and the rows of the result table."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import jaxcache as jc
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Result(NamedTuple):
+    work: str
+    ours: str
+    peer: str
+    ratio: float  # above 1, jaxcache is ahead
+    goal: float
+
+    def __str__(self) -> str:
+        ratio, goal = (f"{x:.2f}×" if self.goal >= 1 else f"{x:.0%}" for x in self[3:])
+        missed = "" if self.ratio >= self.goal else " (missed)"
+        return f"| {self.work} | {self.ours} | {self.peer} | {ratio} | {goal}{missed} |"
+
+
+class Times(NamedTuple):
+    prefill: float  # seconds from the call to the first token
+    decode: float  # seconds per later token
+
+    @classmethod
+    def of(cls, started: float, arrivals: list[float]) -> "Times":
+        gaps = [b - a for a, b in itertools.pairwise(arrivals)]
+        return cls(arrivals[0] - started, statistics.median(gaps))
+
+
+def in_turns(rounds: int, **contenders: Callable[[], Times]) -> dict[str, Times]:
+    """Median times after one round of warming up. Taking turns spreads a machine's moods evenly."""
+    runs = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, contender in contenders.items():
+            time.sleep(0.3)  # for the other's threads to stop spinning
+            runs[name].append(contender())
+    return {name: Times(*np.median(times[1:], axis=0)) for name, times in runs.items()}
+
+
+def random_prompts(batch: int, tokens: int) -> list[list[int]]:
+    return np.random.default_rng(0).integers(3, 32_000, (batch, tokens)).tolist()
+
+
+def time_jaxcache(model: jc.Model, prompts: list[list[int]], tokens: int, **budgets) -> Times:
+    arrivals = []
+
+    def on_token(row: int, token: int) -> None:
+        if row == 0:
+            arrivals.append(time.perf_counter())
+
+    started = time.perf_counter()
+    jc.generate(model, prompts, tokens, eos_token_ids=(), on_token=on_token, **budgets)
+    return Times.of(started, arrivals)
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f} ms"
