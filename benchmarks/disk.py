@@ -1,6 +1,5 @@
 """Decode with weights on disk: beside accelerate, and beside the disk when nothing is cached."""
 
-import mmap
 import os
 import statistics
 import tempfile
@@ -13,9 +12,10 @@ from pathlib import Path
 import interop
 import jaxcache as jc
 from benchmarks import peer
-from benchmarks.measure import MODEL, Result, in_turns, ms, random_prompts, time_jaxcache
+from benchmarks.measure import MODEL, Result, Times, in_turns, ms, random_prompts, time_jaxcache
 from interop.source import Source
 from jaxcache.generation.generate import plan_generation
+from jaxcache.memory.buffers import allocate
 
 TOKENS = 24
 BUDGETS = "192MiB", "96MiB"
@@ -44,14 +44,13 @@ def run() -> Iterator[Result]:
         budgets = {"device_memory": budget, "host_memory": 0}
         layout = plan_generation(model, batch=1, prompt_tokens=64, max_new_tokens=TOKENS, **budgets)
         rates = [
-            (layout.plan.moved_bytes / cold_step(model, prompts, path, budgets), read_rate(path))
+            (layout.plan.moved_bytes / cold_step(model, prompts, path, budgets), *read_rates(path))
             for _ in range(7)
         ]
-        own, disk = (statistics.median(column) for column in zip(*rates, strict=True))
-        work = f"Decode from disk, not cached, {budget}"
-        yield Result(
-            work, f"{own / 1e9:.2f} GB/s", f"{disk / 1e9:.2f} GB/s (the disk)", own / disk, 0.85
-        )
+        own, *disk = (statistics.median(column) for column in zip(*rates, strict=True))
+        for name, rate in zip(("plain reads", "direct reads"), disk, strict=True):
+            sides = f"{own / 1e9:.2f} GB/s", f"{rate / 1e9:.2f} GB/s (the disk, {name})"
+            yield Result(f"Decode from disk, not cached, {budget}", *sides, own / rate, 0.85)
 
 
 def evict(path: Path) -> None:
@@ -60,29 +59,29 @@ def evict(path: Path) -> None:
 
 
 def cold_step(model: jc.Model, prompts: list[list[int]], path: Path, budgets: dict) -> float:
-    """Seconds per step, with the file dropped from the page cache before each."""
-    starts, ends = [], []
+    """Seconds per step, with the file dropped from the page cache after each."""
+    arrivals = []
 
     def on_token(row: int, token: int) -> None:
-        ends.append(time.perf_counter())
+        arrivals.append(time.perf_counter())
         evict(path)
-        starts.append(time.perf_counter())
 
     jc.generate(model, prompts, TOKENS, eos_token_ids=(), on_token=on_token, **budgets)
-    return statistics.median(end - start for start, end in zip(starts, ends[1:], strict=False))
+    return Times.of(0, arrivals).decode
 
 
-def read_rate(path: Path) -> float:
-    """Bytes per second for the whole file in order: the best of four ways to read it."""
+def read_rates(path: Path) -> tuple[float, float]:
+    """Bytes per second for the whole file in order, plain and direct, by one thread or four."""
     piece = 4 << 20
     size = path.stat().st_size // piece * piece
-    buffer, rates = memoryview(mmap.mmap(-1, 8 * piece)), []
+    buffer, rates = allocate(8 * piece, alignment=piece), []
+    buffer.fill(0)
     for flags in 0, os.O_DIRECT:
         for threads in 1, 4:
             descriptor = os.open(path, os.O_RDONLY | flags)
 
             def read(offset: int, descriptor: int = descriptor) -> int:
-                return os.preadv(descriptor, [buffer[offset % len(buffer) :][:piece]], offset)
+                return os.preadv(descriptor, [buffer[offset % len(buffer) :][:piece].data], offset)
 
             evict(path)
             started = time.perf_counter()
@@ -90,4 +89,4 @@ def read_rate(path: Path) -> float:
                 total = sum(pool.map(read, range(0, size, piece)))
             rates.append(total / (time.perf_counter() - started))
             os.close(descriptor)
-    return max(rates)
+    return max(rates[:2]), max(rates[2:])

@@ -5,6 +5,7 @@ from typing import Any
 from jaxcache.models.llama import LlamaConfig
 from jaxcache.models.rope import Rope
 
+_MAX_LAYERS = 1024
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -26,6 +27,8 @@ def llama_config(config: dict[str, Any], dtype: Any) -> LlamaConfig:
             f"config.json gives {heads} heads of size {head_dim} and {kv_heads} key-value heads: "
             "the size must be even, and the heads a multiple of the key-value heads"
         )
+    if (layers := _setting(config, "num_hidden_layers", 32)) > _MAX_LAYERS:
+        raise _unsupported("num_hidden_layers", layers, f"up to {_MAX_LAYERS}")
     activation = _setting(config, "hidden_act", "silu")
     if activation not in _ACTIVATIONS:
         raise _unsupported("hidden_act", activation, ", ".join(_ACTIVATIONS))
@@ -33,7 +36,7 @@ def llama_config(config: dict[str, Any], dtype: Any) -> LlamaConfig:
         vocab_size=_setting(config, "vocab_size", 32000),
         width=width,
         mlp_width=_setting(config, "intermediate_size", 11008),
-        layers=_setting(config, "num_hidden_layers", 32),
+        layers=layers,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,

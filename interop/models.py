@@ -72,21 +72,18 @@ def _architecture(source: Source, config: dict[str, Any], dtype: Any) -> Any:
 
 
 def _build(source: Source, config: dict[str, Any], dtype: Any) -> Model:
-    from flax import nnx
-
     from jaxcache.models.llama import Llama
 
     architecture = _architecture(source, config, dtype)
-    module = nnx.eval_shape(lambda: Llama(architecture, nnx.Rngs(0)))
-    leaves, treedef = jax.tree.flatten_with_path(module)
-    specs = {_checkpoint_name(path): jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in leaves}
+    leaves, treedef = jax.tree.flatten_with_path(Llama(architecture))
+    specs = {_checkpoint_name(path): spec for path, spec in leaves}
 
     def step(
         params: Any, cache: Any, tokens: Any, positions: Any, *, last_only: bool = False
     ) -> Any:
         if any(isinstance(weight, Stored) for weight in params.values()):
             raise TypeError("the weights are on disk: use jc.stream(model.step), or jc.onload them")
-        decoder = treedef.unflatten(params[name] for name in specs)
+        decoder = jax.tree.unflatten(treedef, [params[name] for name in specs])
         return decoder(cache, tokens, positions, last_only=last_only)
 
     return Model(dict(specs), step, architecture.init_cache, _end_tokens(source, config))
@@ -130,10 +127,9 @@ def _check_weights(source: Source, arrays: dict[str, Stored], specs: dict[str, A
             name for name, x in arrays.items() if not jnp.issubdtype(x.dtype, jnp.floating)
         ],
     }
-    listed = [
-        f"{len(names)} {fault}: {', '.join(names[:_NAMES_SHOWN])}{', ...' * (len(names) > _NAMES_SHOWN)}"
-        for fault, names in faults.items()
-        if names
-    ]
+    listed = []
+    for fault, names in faults.items():
+        shown = names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN)
+        listed += [f"{len(names)} {fault}: {', '.join(shown)}"] if names else []
     if listed:
         raise ValueError(f"the weights of {source} do not match its config; {'; '.join(listed)}")

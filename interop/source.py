@@ -40,7 +40,7 @@ class Source:
         if path.is_file():
             raise NotADirectoryError(f"{text} is a file: give the folder that holds the model")
         if not isinstance(name, str) or text.startswith((".", "/", "~")):
-            raise FileNotFoundError(f"there is no folder {text}")
+            raise FileNotFoundError(f"{text} does not exist")
         return cls(_download(text, revision, _DESCRIPTIONS), text)
 
     def __str__(self) -> str:

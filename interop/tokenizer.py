@@ -40,7 +40,7 @@ class Tokenizer:
 
 
 def load_tokenizer(path_or_repo: SourceName | Source, *, revision: str | None = None) -> Tokenizer:
-    """The tokenizer of a model in a folder or on the Hugging Face Hub, from its `tokenizer.json`."""
+    """The tokenizer of a model in a folder or on the hub, from its `tokenizer.json`."""
     source = Source.of(path_or_repo, revision)
     path, template_path = source.folder / "tokenizer.json", source.folder / "chat_template.jinja"
     if not path.exists():

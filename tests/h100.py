@@ -6,9 +6,7 @@ anything. Nothing runs here: this gives bytes and an order, never a time or a va
 
 import dataclasses
 import importlib.util
-import math
 import os
-import re
 
 import jax
 import jax.extend

@@ -1,6 +1,7 @@
 """Answer prompts with a language model."""
 
 import argparse
+import gc
 import json
 import sys
 import time
@@ -36,9 +37,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_directory() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Starting up makes many objects and frees few: searching them for garbage took a second.
+    gc.disable()
     for text in args.prompt:
         text.encode()  # Bytes that are not UTF-8 raise here, with their place in the prompt.
     source = Source.of(args.model)
@@ -90,6 +93,8 @@ class _Listener:
         self._stream = DecodeStream(skip_special_tokens=True) if echo else None
 
     def on_ready(self) -> None:
+        gc.freeze()
+        gc.enable()
         self.started = time.perf_counter()
 
     def on_token(self, row: int, token: int) -> None:

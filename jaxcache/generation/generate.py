@@ -39,7 +39,7 @@ def generate(
 
     Args:
         prompts: Lists of token ids, of any lengths.
-        device_memory, host_memory: The budgets, as for `stream`. The cache counts against the first.
+        device_memory, host_memory: The budgets, as for `stream`. The first covers the cache.
         cache: The kind of cache, such as `kv.Full()`. It is sized to the request.
         inputs: More keyword arguments for every `model.step`.
         temperature: 0 takes the likeliest token. Above that, tokens are drawn, by `seed`, from the

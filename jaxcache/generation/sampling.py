@@ -44,11 +44,11 @@ class Sampler:
         return cls(*jax.device_put(settings))
 
     def __call__(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
-        """One token for each row of `logits`. A draw depends on its seed, row and position alone."""
+        """One token for each row of `logits`. A draw depends only on seed, row and position."""
         logits = logits.astype(jnp.float32)
         top = logits.max(axis=-1, keepdims=True)
         broken = jnp.isnan(logits).any(axis=-1) | jnp.isinf(top[:, 0])
-        if self.seed is not None:
+        if self.seed is not None and self.temperature is not None:
             logits = self.filter((logits - top) / self.temperature)
             key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
 

@@ -3,6 +3,8 @@
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +17,8 @@ from jaxcache.generation.sampling import Sampler
 from jaxcache.memory.abstract import pretend_to_move
 from jaxcache.memory.moves import lies_in, move
 from jaxcache.memory.stored import Tier
-from jaxcache.memory.tiers import default_sharding
+from jaxcache.memory.threads import with_current_settings
+from jaxcache.memory.tiers import a_device, default_sharding
 from jaxcache.streaming.plan import BudgetError, Plan
 from jaxcache.streaming.stream import stream
 
@@ -64,7 +67,7 @@ class Session:
     """
 
     def __init__(self, model: Model, device_memory: int | None, host_memory: int | None) -> None:
-        on_cpu = next(iter(default_sharding().device_set)).platform == "cpu"
+        on_cpu = a_device(default_sharding()).platform == "cpu"
         self.advance = stream(
             _advance(model.step),
             device_memory,
@@ -77,6 +80,7 @@ class Session:
         self.lock = threading.RLock()
         self._on_cpu = on_cpu
         self._budgets = device_memory, host_memory
+        self._treedef: Any
         self._originals, self._treedef = jax.tree.flatten(model.params)
         self._placed = list(self._originals)
         self._last_tiers: dict[Hashable, list[Tier]] = {}
@@ -84,7 +88,7 @@ class Session:
 
     @classmethod
     def of(cls, model: Model, device_memory: int | None, host_memory: int | None) -> "Session":
-        """The model's last session, or in its stead a new one if budgets or weights have changed."""
+        """The model's last session, or a new one if budgets or weights have changed."""
         leaves, treedef = jax.tree.flatten(model.params)
         last = model._kept.get(cls)
         if (
@@ -132,9 +136,10 @@ class Session:
                 return None
             if bar is not None:
                 bar.reset(len(steps))
-                for step in steps:
-                    self.advance.compile(params, *step)
-                    bar.update()
+                compile_step = with_current_settings(partial(self.advance.compile, params))
+                with ThreadPoolExecutor() as pool:
+                    for _ in pool.map(compile_step, *zip(*steps, strict=True)):
+                        bar.update()
             self._last_tiers[shape.batch, shape.capacity] = tiers
             return Layout(width, tiers, plans[-1])
 

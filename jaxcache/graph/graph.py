@@ -1,4 +1,4 @@
-"""The graph itself: made from a jaxpr with every call inlined, and run again by binding its nodes."""
+"""The graph: made from a jaxpr with every call inlined, and run again by binding its nodes."""
 
 import dataclasses
 import functools
@@ -34,8 +34,10 @@ class Node:
     eqn: JaxprEqn
     inputs: tuple[Atom, ...]
     outputs: tuple[Var, ...]
+    # The functions inside: a scan's body, a while's test and body, a cond's branches.
+    bodies: tuple["Graph", ...] = ()
 
-    @property
+    @functools.cached_property
     def op(self) -> str:
         return self.eqn.primitive.name
 
@@ -47,15 +49,6 @@ class Node:
     def reads(self) -> tuple[Var, ...]:
         """The distinct variables among the inputs."""
         return tuple(dict.fromkeys(variables(self.inputs)))
-
-    @functools.cached_property
-    def bodies(self) -> tuple["Graph", ...]:
-        """The functions inside: a scan's body, a while's test and body, a cond's branches."""
-        if self.op == "cond":
-            return tuple(map(from_jaxpr, self.params["branches"]))
-        if self.op in _BODIES:
-            return tuple(from_jaxpr(self.params[name]) for name in _BODIES[self.op])
-        return tuple(map(from_jaxpr, jaxprs_in_params(self.params)))
 
     def apply(self, args: Sequence[Any]) -> Sequence[Any]:
         primitive, source = self.eqn.primitive, self.eqn.source_info
@@ -99,7 +92,11 @@ def aval_of(atom: Atom) -> Any:
 
 def nbytes(atom: Atom) -> int:
     """The size of `atom`. Tokens and the like have none."""
-    aval = aval_of(atom)
+    return _aval_bytes(atom.aval)
+
+
+@functools.lru_cache(4096)
+def _aval_bytes(aval: Any) -> int:
     return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
@@ -118,7 +115,7 @@ def from_jaxpr(jaxpr: Any) -> Graph:
 
 
 def splice(fn: Callable[..., Any], *inputs: Atom) -> tuple[list[Node], tuple[Atom, ...]]:
-    """The nodes and outputs of `fn(*inputs)`, to be put into a graph. `fn` closes over no arrays."""
+    """The nodes and outputs of `fn(*inputs)`, to put into a graph. `fn` closes over no arrays."""
     builder = _Builder()
     outputs = builder.inline(jax.make_jaxpr(fn)(*map(aval_of, inputs)), inputs)
     return builder.nodes, outputs
@@ -129,6 +126,7 @@ class _Builder:
         self.nodes: list[Node] = []
         self.constants: dict[Var, Any] = {}
         self._constant_vars: dict[int, Var] = {}
+        self._bodies: dict[int, tuple[Graph, ...]] = {}
 
     def inline(self, closed: Any, inputs: Sequence[Atom]) -> tuple[Atom, ...]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -153,8 +151,19 @@ class _Builder:
         if body is not None and not _must_stay_whole(eqn):
             return self.inline(body, inputs)
         outputs = tuple(Var(var.aval) for var in eqn.outvars)
-        self.nodes.append(Node(eqn, inputs, outputs))
+        # Layers that share a jitted function share its equations, whose bodies are converted once.
+        if id(eqn) not in self._bodies:
+            self._bodies[id(eqn)] = tuple(map(from_jaxpr, _inner_jaxprs(eqn)))
+        self.nodes.append(Node(eqn, inputs, outputs, self._bodies[id(eqn)]))
         return outputs
+
+
+def _inner_jaxprs(eqn: JaxprEqn) -> Iterable[Any]:
+    if eqn.primitive.name == "cond":
+        return eqn.params["branches"]
+    if eqn.primitive.name in _BODIES:
+        return [eqn.params[name] for name in _BODIES[eqn.primitive.name]]
+    return jaxprs_in_params(eqn.params)
 
 
 def _must_stay_whole(call: JaxprEqn) -> bool:

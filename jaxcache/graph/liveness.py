@@ -45,6 +45,7 @@ def peak_bytes(graph: Graph, *, writable: Collection[Var] = (), free: Collection
             last[var] = max(last.get(var, 0), runs_at)
 
     changes = [0] * (end + 2)
+    inside: dict[tuple[Graph, ...], int] = {}
     held: dict[Var, int] = dict.fromkeys(writable, 0)
     for step, node in enumerate(graph.nodes):
         if node in fused:
@@ -57,9 +58,11 @@ def peak_bytes(graph: Graph, *, writable: Collection[Var] = (), free: Collection
                 held[var] = 0
             changes[step + 1 if in_place else step] += held[var]
             changes[last.get(var, step) + 1] -= held[var]
-        inside = max((_bytes_inside(node, body) for body in node.bodies), default=0)
-        changes[step] += inside
-        changes[step + 1] -= inside
+        if node.bodies:
+            if node.bodies not in inside:
+                inside[node.bodies] = max(_bytes_inside(node, body) for body in node.bodies)
+            changes[step] += inside[node.bodies]
+            changes[step + 1] -= inside[node.bodies]
     return max(itertools.accumulate(changes))
 
 
@@ -89,7 +92,7 @@ def _fused(graph: Graph) -> set[Node]:
                 fused.add(node)
             if not inner or (absorbed and len(users) == 1):
                 loops.add(node)
-        elif node.op in _ELEMENTWISE | _GENERATORS:
+        elif node.op in _ELEMENTWISE or node.op in _GENERATORS:
             loops.add(node)
             if (absorbed and (len(users) == 1 or node.op in _GENERATORS)) or _folds(node, users):
                 fused.add(node)

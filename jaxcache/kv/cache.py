@@ -13,7 +13,7 @@ class CacheError(ValueError):
 
 
 def check(cache: Any) -> None:
-    """Raises `CacheError` if a token did not fit. Under jit that only makes its row's outputs NaN."""
+    """Raises `CacheError` if a token did not fit. Under jit, that only gives its row NaN."""
     nodes = jax.tree.leaves_with_path(cache, is_leaf=lambda node: isinstance(node, FullLayer))
     for path, layer in nodes:
         if isinstance(layer, FullLayer) and (rows := np.flatnonzero(layer.overflowed).tolist()):

@@ -48,7 +48,7 @@ def _abstract(array: Any, tier: Tier, kind: type[jax.ShapeDtypeStruct]) -> Any:
         return array
     sharding = sharding_of(array) if getattr(array, "committed", True) else None
     weak_type = array.origin.weak_type if isinstance(array, Stored) else jax.typeof(array).weak_type
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    dtype: Any = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     if tier == "disk":
         origin = Origin(sharding=sharding and in_tier(sharding, "device"), weak_type=weak_type)
         return Stored(_Unwritten(), 0, array.shape, dtype, dtype, origin)

@@ -1,4 +1,4 @@
-"""Host memory as bytes: buffers that JAX adopts without a copy, and casts that never lose values."""
+"""Host memory as bytes: buffers that JAX adopts without a copy, and checked casts."""
 
 from typing import Literal
 
@@ -13,10 +13,10 @@ def aligned_size(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def allocate(nbytes: int) -> np.ndarray:
+def allocate(nbytes: int, alignment: int = ALIGNMENT) -> np.ndarray:
     """`nbytes` uninitialised, aligned bytes."""
-    block = np.empty(nbytes + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
+    block = np.empty(nbytes + alignment, np.uint8)
+    start = -block.ctypes.data % alignment
     return block[start : start + nbytes]
 
 

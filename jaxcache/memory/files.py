@@ -1,7 +1,9 @@
 """Files that arrays lie in: read in place by any thread, and private spill files."""
 
+import contextlib
 import errno
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterable
@@ -10,6 +12,8 @@ from typing import Literal, Self
 
 import numpy as np
 import platformdirs
+
+from jaxcache.memory.uncached import UncachedReader
 
 Directory = str | os.PathLike[str] | None
 
@@ -28,6 +32,12 @@ class File:
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
         self._version = self._current_version()
+        self._uncached = None
+        if sys.platform == "linux":
+            # The kernel's own read-ahead would run on past each array, into ones not wanted.
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            with contextlib.suppress(OSError):
+                self._uncached = UncachedReader(descriptor)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -35,7 +45,7 @@ class File:
 
     def read_into(self, buffer: np.ndarray, offset: int) -> None:
         """Fills `buffer`, a flat array of bytes, from `offset` on."""
-        filled = 0
+        filled = self._uncached.read_into(buffer, offset) if self._uncached else 0
         while filled < len(buffer):
             count = os.preadv(self._descriptor, [buffer[filled:].data], offset + filled)
             if count == 0:
@@ -61,7 +71,7 @@ def cache_directory() -> Path:
 
 
 def spill(chunks: Iterable[np.ndarray], directory: Directory = None) -> File:
-    """A new file holding `chunks` end to end. It has no name, so not even a kill leaves it behind."""
+    """A new file holding `chunks` end to end. It has no name, so a kill leaves nothing."""
     folder = cache_directory() if directory is None else Path(directory)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:

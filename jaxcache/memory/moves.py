@@ -69,7 +69,8 @@ def move(
     """Each array in its tier. One that is given twice moves once, and is still one array."""
     moved = {id(array): array for array in arrays}
     wanted = {id(array): tier for array, tier in zip(arrays, tiers, strict=True)}
-    to_spill, to_put = [], []
+    to_spill: list[Any] = []
+    to_put: list[Any] = []
     for key, array in moved.items():
         if isinstance(array, jax.core.Tracer) and not lies_in(array, wanted[key]):
             space = jax.memory.Space.Host if wanted[key] == "host" else jax.memory.Space.Device

@@ -19,7 +19,7 @@ def tier_of(array: Any) -> Tier:
     if isinstance(array, np.ndarray):
         return "host"
     if isinstance(array, jax.core.Tracer):
-        return "host" if array.aval.memory_space == jax.memory.Space.Host else "device"
+        return "host" if jax.typeof(array).memory_space == jax.memory.Space.Host else "device"
     # Outside jit the sharding is to be believed: the type says "device" for host PRNG keys.
     return "host" if is_host(array.sharding) else "device"
 
@@ -35,17 +35,22 @@ def sharding_of(array: Any) -> Sharding | None:
 
 def default_sharding() -> Sharding:
     """The sharding of an array that nobody placed."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     if not isinstance(device, jax.Device):
         device = jax.local_devices(backend=device)[0]
     return jax.sharding.make_single_device_sharding(device)
+
+
+def a_device(sharding: Sharding) -> Any:
+    """One of this process's devices that `sharding` covers."""
+    return next(iter(sharding.addressable_devices))
 
 
 def in_tier(sharding: Sharding, tier: Tier) -> Sharding:
     """`sharding` in its devices' own memory, or in their host's."""
     if tier == "device":
         return sharding.with_memory_kind("device")
-    device = next(iter(sharding.addressable_devices))
+    device = a_device(sharding)
     if all(memory.kind != "pinned_host" for memory in device.addressable_memories()):
         raise RuntimeError(f"{device} has no pinned_host memory: offload to 'disk' instead")
     return sharding.with_memory_kind("pinned_host")

@@ -6,6 +6,7 @@ and untie an object that is reached twice, such as a shared NNX variable.
 
 import copy
 import dataclasses
+import functools
 import types
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -92,7 +93,9 @@ def _open(node: Any) -> tuple[_Children, _Rebuild] | None:
     if jax.tree_util.is_tree_node(type(node)):
         is_root = iter([False])  # `node` may be its own child, so identity cannot tell.
         leaves, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(is_root, True))
-        return [(path[0], child) for path, child in leaves], treedef.unflatten
+        return [(path[0], child) for path, child in leaves], functools.partial(
+            jax.tree.unflatten, treedef
+        )
     if dataclasses.is_dataclass(node):
         names = [f.name for f in dataclasses.fields(node) if hasattr(node, f.name)]
         children = [(GetAttrKey(name), getattr(node, name)) for name in names]

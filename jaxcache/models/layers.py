@@ -13,16 +13,15 @@ from flax import nnx
 from jaxcache.models.linear import project
 
 
-def _random(shape: tuple[int, ...], dtype: Any, rngs: nnx.Rngs) -> nnx.Param[jax.Array]:
-    return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, dtype))
+def _weight(shape: tuple[int, ...], dtype: Any) -> nnx.Param[Any]:
+    """A weight without values: these models are built to be filled from a checkpoint."""
+    return nnx.Param(jax.ShapeDtypeStruct(shape, dtype))
 
 
 class Linear(nnx.Module):
-    def __init__(
-        self, inputs: int, outputs: int, *, bias: bool, dtype: Any, rngs: nnx.Rngs
-    ) -> None:
-        self.weight = _random((outputs, inputs), dtype, rngs)
-        self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
+    def __init__(self, inputs: int, outputs: int, *, bias: bool, dtype: Any) -> None:
+        self.weight = _weight((outputs, inputs), dtype)
+        self.bias = _weight((outputs,), dtype) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = project(x, self.weight.get_value())
@@ -30,8 +29,8 @@ class Linear(nnx.Module):
 
 
 class Embedding(nnx.Module):
-    def __init__(self, count: int, width: int, *, dtype: Any, rngs: nnx.Rngs) -> None:
-        self.weight = _random((count, width), dtype, rngs)
+    def __init__(self, count: int, width: int, *, dtype: Any) -> None:
+        self.weight = _weight((count, width), dtype)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """A token outside the vocabulary gives NaN."""
@@ -42,7 +41,7 @@ class Embedding(nnx.Module):
 
 class RMSNorm(nnx.Module):
     def __init__(self, width: int, *, eps: float, dtype: Any) -> None:
-        self.weight = nnx.Param(jnp.ones(width, dtype))
+        self.weight = _weight((width,), dtype)
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -46,8 +46,8 @@ class LlamaConfig:
 
 
 class Attention(nnx.Module):
-    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(Linear, bias=c.attention_bias, dtype=c.dtype, rngs=rngs)
+    def __init__(self, c: LlamaConfig) -> None:
+        linear = functools.partial(Linear, bias=c.attention_bias, dtype=c.dtype)
         self.q_proj = linear(c.width, c.heads * c.head_dim)
         self.k_proj = linear(c.width, c.kv_heads * c.head_dim)
         self.v_proj = linear(c.width, c.kv_heads * c.head_dim)
@@ -66,8 +66,8 @@ class Attention(nnx.Module):
 
 
 class MLP(nnx.Module):
-    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(Linear, bias=c.mlp_bias, dtype=c.dtype, rngs=rngs)
+    def __init__(self, c: LlamaConfig) -> None:
+        linear = functools.partial(Linear, bias=c.mlp_bias, dtype=c.dtype)
         self.gate_proj = linear(c.width, c.mlp_width)
         self.up_proj = linear(c.width, c.mlp_width)
         self.down_proj = linear(c.mlp_width, c.width)
@@ -78,11 +78,11 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, c: LlamaConfig) -> None:
         self.input_layernorm = RMSNorm(c.width, eps=c.norm_eps, dtype=c.dtype)
-        self.self_attn = Attention(c, rngs)
+        self.self_attn = Attention(c)
         self.post_attention_layernorm = RMSNorm(c.width, eps=c.norm_eps, dtype=c.dtype)
-        self.mlp = MLP(c, rngs)
+        self.mlp = MLP(c)
 
     @jax.jit  # so that the layers are traced once between them
     def __call__(
@@ -94,11 +94,11 @@ class Block(nnx.Module):
 
 
 class Llama(nnx.Module):
-    def __init__(self, config: LlamaConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: LlamaConfig) -> None:
         c = self.config = config
-        embedding = functools.partial(Embedding, c.vocab_size, c.width, dtype=c.dtype, rngs=rngs)
+        embedding = functools.partial(Embedding, c.vocab_size, c.width, dtype=c.dtype)
         self.embed_tokens = embedding()
-        self.layers = nnx.List([Block(c, rngs) for _ in range(c.layers)])
+        self.layers = nnx.List([Block(c) for _ in range(c.layers)])
         self.norm = RMSNorm(c.width, eps=c.norm_eps, dtype=c.dtype)
         self.lm_head = None if c.tied_embeddings else embedding()
 

@@ -16,7 +16,7 @@ class Rotation(NamedTuple):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Rotates `x`, `[batch, tokens, heads, dim]`."""
-        # Broadcasts, not the usual concatenation of halves, which XLA's CPU code does not vectorise.
+        # Broadcasts, not the usual concatenation, which XLA's CPU code does not vectorise.
         pairs = x.reshape(*x.shape[:-1], 2, -1)
         return (pairs[..., :1, :] * self.first + pairs[..., 1:, :] * self.second).reshape(x.shape)
 

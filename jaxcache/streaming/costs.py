@@ -25,13 +25,19 @@ class Window(NamedTuple):
 
     def overlaps(self, stages: Sequence[Stage]) -> list[bool]:
         """For each stage, whether the next one is fetched while it runs."""
-        overlaps, chain = [], []
+        overlaps, chain = [], list[int]()
         for stage, following in itertools.pairwise(stages):
             chain = [*chain, stage.fetched_bytes][1 - self.span :]
             fits = sum(chain) + following.fetched_bytes <= self.nbytes
             overlaps.append(fits and _can_overlap(stage, following))
             chain = chain if overlaps[-1] else []
         return [*overlaps, False] if stages else []
+
+    def wraps(self, stages: Sequence[Stage]) -> bool:
+        """Whether the first stage of another run can be fetched during the last of this one."""
+        return (
+            _can_wrap(stages) and stages[-1].fetched_bytes + stages[0].fetched_bytes <= self.nbytes
+        )
 
     def rolls(self, stage: Stage) -> bool:
         """Whether `stage` is a scan that fetches each step's first stage during the step before."""
@@ -58,11 +64,15 @@ def _can_overlap(stage: Stage, following: Stage) -> bool:
     return following.row_numbers.isdisjoint(variables(stage.graph.outputs))
 
 
+def _can_wrap(stages: Sequence[Stage]) -> bool:
+    return bool(stages) and not stages[0].row_numbers and _can_overlap(stages[-1], stages[0])
+
+
 def _rolling_bytes(stage: Stage) -> int | None:
     if not stage.bodies or stage.graph.nodes[0].op != "scan":
         return None
     stages = stage.bodies[0].stages
-    if not stages or stages[0].row_numbers or not _can_overlap(stages[-1], stages[0]):
+    if not _can_wrap(stages):
         return None
     # The first stage's arrays are carried by the loop, so their buffers are never free.
     return stages[0].fetched_bytes + window_bytes(stage.bodies[0], 2)

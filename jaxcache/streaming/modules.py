@@ -42,7 +42,7 @@ def write_back(variables: Mapping[int, Any], updates: Mapping[int, Any]) -> None
     for first in {first_position[id(variables[i])] for i in updates}:
         leaves, treedef = jax.tree.flatten(variables[first].get_raw_value())
         new = [updates.get(i, leaf) for i, leaf in enumerate(leaves, first)]
-        variables[first].set_raw_value(treedef.unflatten(new))
+        variables[first].set_raw_value(jax.tree.unflatten(treedef, new))
 
 
 def _nodes(tree: Any) -> tuple[list[Any], Any]:

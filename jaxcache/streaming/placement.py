@@ -1,6 +1,8 @@
 """Choosing a tier for each argument."""
 
 import bisect
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
@@ -41,8 +43,10 @@ def choose_tiers(
             room -= job.sizes[i] * (chosen[i] == "host")
         return [chosen.get(leader, "device") for leader in leaders]
 
+    plan_once = functools.cache(functools.partial(plan_at, job))
+
     def plan_without(away: Iterable[int], grain: Grain) -> Plan:
-        return plan_at(job, tiers_without(away), grain)
+        return plan_once(tuple(tiers_without(away)), grain)
 
     whole = plan_without((), FINEST).device_bytes
     if whole <= device_budget - reserve:
@@ -53,7 +57,7 @@ def choose_tiers(
             return tiers_without(())
         raise BudgetError(device_budget, min(whole, least_bytes(emptied)))
 
-    away = _by_worth(job, emptied, movable, leaders, owners)
+    away = _by_worth(job, emptied, movable, leaders, owners, next(grains(device_budget)))
     target = device_budget - reserve - min(device_budget // 64, _HEADROOM_BYTES)
     fitting = (g for g in grains(device_budget) if plan_without(away, g).device_bytes <= target)
     grain = next(fitting, FINEST)
@@ -65,18 +69,31 @@ def choose_tiers(
         return spare_bytes(rest) >= 0 and least_bytes(plan_without(rest, FINEST)) <= target
 
     # Keep the longest run of the most worthy that fits, then fill the gap with smaller ones.
-    kept = bisect.bisect(range(1, len(away)), False, key=lambda n: spare_bytes(away[n:]) < 0)
+    totals = list(itertools.accumulate(job.sizes[i] for i in away[:-1]))
+    likely = bisect.bisect(totals, spare_bytes(away))
+    kept = bisect.bisect(
+        range(1, len(away)),
+        False,
+        lo=likely if spare_bytes(away[likely:]) >= 0 else 0,
+        hi=bisect.bisect(totals, target),
+        key=lambda n: spare_bytes(away[n:]) < 0,
+    )
     gap, unfilled = spare_bytes(away[kept:]), []
     for i in away[kept:]:
         if job.sizes[i] <= gap:
             gap -= job.sizes[i]
         else:
             unfilled.append(i)
-    return tiers_without(next(filter(fits, (unfilled, away[kept:])), away))
+    return tiers_without(next((rest for rest in (unfilled, away[kept:]) if fits(rest)), away))
 
 
 def _by_worth(
-    job: Job, emptied: Plan, movable: Collection[int], leaders: Sequence[int], owners: Sequence[int]
+    job: Job,
+    emptied: Plan,
+    movable: Collection[int],
+    leaders: Sequence[int],
+    owners: Sequence[int],
+    grain: Grain,
 ) -> list[int]:
     """The movable inputs, starting with those that gain most from a faster tier."""
     fetched = costs.fetched_bytes(emptied.schedule)
@@ -104,7 +121,8 @@ def _by_worth(
             size > _SMALL_BYTES or size * 256 > argument_bytes.total(),
             -round(traffic[i] / max(size, 1)),
             argument_bytes[owners[i]],  # a batch, which the next call replaces, before the weights
-            -size,  # the largest set the size of the window
+            # Arrays larger than a stage widen the window. Of the rest, few and large move best.
+            -size if size > grain.stage_bytes else size,
             spread[i],
         )
 

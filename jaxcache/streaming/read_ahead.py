@@ -34,7 +34,7 @@ class Lease:
     span: range
     reads: list[futures.Future[Any]]
     results: list[Task]
-    done: jax.Array | None = None  # becomes ready when the stage has run
+    done: Any = None  # an array that becomes ready when the stage has run
     abandoned: bool = False  # the stage will never run
 
     def arrays(self) -> list[Any]:
@@ -71,15 +71,25 @@ class ReadAhead:
         self._buffer = allocate(0)
         self._leases: list[Lease] = []
         self._from_top = False
+        self._kept: tuple[list[Any], Lease] | None = None
 
     def reserve(self, nbytes: int) -> None:
         """Makes the buffer `nbytes` long, as a plan's window requires."""
         if len(self._buffer) != nbytes:
             for lease in self._leases:
                 lease.wait()
-            self._leases, self._buffer = [], allocate(nbytes)
+            self._leases, self._kept, self._buffer = [], None, allocate(nbytes)
+
+    def keep(self, purpose: list[Any], lease: Lease) -> None:
+        """Holds the latest lease for a later `claim` that gives these same objects."""
+        self._kept = purpose, lease
+
+    def claim(self, purpose: list[Any]) -> Lease | None:
+        kept, self._kept = self._kept, None
+        return kept[1] if kept and list(map(id, kept[0])) == list(map(id, purpose)) else None
 
     def start(self, requests: list[Request], shapes: list[tuple[int, ...]]) -> Lease:
+        self._kept = None
         sizes = [
             aligned_size(math.prod(shape) * request.array.dtype.itemsize)
             for request, shape in zip(requests, shapes, strict=True)
@@ -121,8 +131,8 @@ class ReadAhead:
 
 def _locate(request: Request, shape: tuple[int, ...]) -> Stored:
     """The requested part of a stored array. For a list of rows, only its shape is right."""
-    array, index, start = request
-    for i in index:
+    array, indices, start = request
+    for i in indices:
         array = _row(array, i)
     if start is None:
         return array
@@ -161,6 +171,6 @@ def _adopt(part: Stored, buffer: np.ndarray) -> Any:
 
 
 def _from_host(request: Request, shape: tuple[int, ...]) -> jax.Array:
-    if request.start is None and not request.index:
+    if request.start is None and not request.indices:
         return jax.device_put(request.array, in_tier(request.array.sharding, "device"))
     return _bring(request, shape)

@@ -19,17 +19,17 @@ Values = dict[Var, Any]
 
 
 class Row(NamedTuple):
-    """`array[index]`, still offloaded: what one step of a scan gets of a stacked array."""
+    """`array[indices]`, still offloaded: what one step of a scan gets of a stacked array."""
 
     array: Any
-    index: tuple[Any, ...]
+    indices: tuple[Any, ...]
 
 
 class Request(NamedTuple):
     """A `Fetch` with its values filled in."""
 
     array: Any
-    index: tuple[Any, ...]
+    indices: tuple[Any, ...]
     start: Any
 
 
@@ -113,8 +113,8 @@ class Runner(abc.ABC):
             values.update(zip(made, results, strict=True))
             del results
             if stage.stores:
-                sources_, targets, tiers = map(list, zip(*stage.stores, strict=True))
-                stored = self.store(look_up(values, sources_), tiers)
+                leaving, targets, tiers = map(list, zip(*stage.stores, strict=True))
+                stored = self.store(look_up(values, leaving), tiers)
                 values.update(zip(targets, stored, strict=True))
                 made += targets
             for var in stage.dead:
@@ -122,7 +122,7 @@ class Runner(abc.ABC):
             recent = [var for var in made if var in values]
         return look_up(values, schedule.outputs), ahead
 
-    def _control(self, stage: Stage, operands: list[Any]) -> list[Any]:
+    def _control(self, stage: Stage, operands: list[Any]) -> Sequence[Any]:
         node = stage.graph.nodes[0]
         fixed, carried, stacked = split_operands(node, operands)
         if node.op == "scan":
@@ -169,16 +169,16 @@ class Runner(abc.ABC):
 
 def bring(request: Request, shape: tuple[int, ...]) -> jax.Array:
     """The part of a host array that `request` names, on the device. For use under jit."""
-    array, index, start = request
+    array, indices, start = request
 
     def block(start: Any, shape: tuple[int, ...]) -> jax.Array:
-        starts = [lax.convert_element_type(i, jnp.int32) for i in (*index, start)]
+        starts = [lax.convert_element_type(i, jnp.int32) for i in (*indices, start)]
         starts = (starts + [jnp.int32(0)] * array.ndim)[: array.ndim]
-        sizes = (1,) * len(index) + shape
+        sizes = (1,) * len(indices) + shape
         part = lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
         return jax.device_put(part, jax.memory.Space.Device).reshape(shape)
 
-    if start is None and not index:
+    if start is None and not indices:
         return jax.device_put(array, jax.memory.Space.Device)
     if start is None or jnp.ndim(start) == 0:
         return block(0 if start is None else start, shape)
@@ -193,7 +193,9 @@ def shapes(stage: Stage) -> list[tuple[int, ...]]:
 
 def _row(stacked: Any, i: Any) -> Row:
     return (
-        Row(stacked.array, (*stacked.index, i)) if isinstance(stacked, Row) else Row(stacked, (i,))
+        Row(stacked.array, (*stacked.indices, i))
+        if isinstance(stacked, Row)
+        else Row(stacked, (i,))
     )
 
 
@@ -201,7 +203,7 @@ def _requests(stage: Stage, values: Values) -> list[Request]:
     requests = []
     for fetch in stage.fetches:
         source = values[fetch.source]
-        array, index = source if isinstance(source, Row) else (source, ())
+        array, indices = source if isinstance(source, Row) else (source, ())
         start = values[fetch.start] if isinstance(fetch.start, Var) else fetch.start
-        requests.append(Request(array, index, start))
+        requests.append(Request(array, indices, start))
     return requests

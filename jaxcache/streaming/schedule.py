@@ -107,24 +107,49 @@ def cut(
     for i, atom in enumerate(graph.outputs):
         tier = destinations.get(i, "device")
         outputs.append(atom if tier is None else cutter.deliver(atom, tier))
-    stages = _link(cutter.drafts, variables(outputs), cutter.offloaded)
+    stages = _link(cutter, variables(outputs))
     return Schedule(graph.inputs, cutter.offloaded, graph.constants, stages, tuple(outputs))
+
+
+class _Step(NamedTuple):
+    """Nodes that stay together, what they need fetched, and the bytes that they send away."""
+
+    nodes: list[Node]
+    fetches: list[Fetch]
+    leaving: int = 0
 
 
 @dataclasses.dataclass
 class _Draft:
-    nodes: list[Node] = dataclasses.field(default_factory=list)
-    fetches: dict[Var, Fetch] = dataclasses.field(default_factory=dict)
-    stores: list[Store] = dataclasses.field(default_factory=list)
+    steps: list[_Step] = dataclasses.field(default_factory=list)
     bodies: tuple[Schedule, ...] = ()
+    fetches: dict[Var, Fetch] = dataclasses.field(default_factory=dict)
     moved_bytes: int = 0
     largest_move: int = 0
+
+    def cost(self, step: _Step) -> int:
+        new = (fetch.target for fetch in step.fetches if fetch.target not in self.fetches)
+        return step.leaving + sum(map(nbytes, new))
+
+    def has_room(self, step: _Step, stage_bytes: int) -> bool:
+        if not (size := self.cost(step)):
+            return True
+        # A bias or a scale joins its matrix, however fine the grain.
+        return self.moved_bytes + size <= max(stage_bytes, max(size, self.largest_move) * 17 // 16)
+
+    def append(self, step: _Step) -> None:
+        size = self.cost(step)
+        self.steps.append(step)
+        self.fetches.update((fetch.target, fetch) for fetch in step.fetches)
+        self.moved_bytes += size
+        self.largest_move = max(self.largest_move, size)
 
 
 class _Cutter:
     def __init__(self, offloaded: frozenset[Var], stored: set[Var], grain: Grain) -> None:
         self.offloaded = offloaded
         self.drafts = [_Draft()]
+        self.stores: dict[Var, list[Store]] = {}
         self._stored = stored
         self._grain = grain
         self._maker: dict[Var, _Draft] = {}
@@ -140,7 +165,7 @@ class _Cutter:
                 self.add(dataclasses.replace(node, inputs=(node.inputs[0], *numbers)))
                 return
             if self._maker.get(read.start) is self.drafts[-1]:  # type: ignore[arg-type]
-                self.drafts.append(_Draft())
+                self._open([])
             fetch = Fetch(away[0], read.rows if read.rest else Var(read.rows.aval), read.start)
             # A fetched array is only lent to its stage, so rows that are the result get copied.
             self._append(read.rest or [_copy(fetch.target, read.rows)], [fetch])
@@ -158,24 +183,34 @@ class _Cutter:
             self._delivered.add(var)
             return var
         store = Store(var, Var(var.aval), tier)
-        self._maker[var].stores.append(store)
+        self.stores.setdefault(var, []).append(store)
         return store.target
 
     def _append(self, nodes: list[Node], fetches: list[Fetch]) -> None:
-        made = [var for node in nodes for var in node.outputs]
+        leaving = sum(nbytes(v) for node in nodes for v in node.outputs if v in self._stored)
+        step = _Step(nodes, fetches, leaving)
+        if not self.drafts[-1].has_room(step, self._grain.stage_bytes):
+            # Layers that share a jitted function share its equations. Ending a stage where the one
+            # before ended in its layer makes stages repeat, and so share executables.
+            steps = [*self.drafts.pop().steps, step]
+            again = (i for i, s in enumerate(steps) if s.nodes[0].eqn is steps[0].nodes[0].eqn)
+            end = max(again) or len(steps) - 1
+            self._open(steps[:end])
+            self._open(steps[end:-1])
+            if not self.drafts[-1].has_room(step, self._grain.stage_bytes):
+                self._open([])
+        self._extend([step])
+
+    def _open(self, steps: list[_Step], bodies: tuple[Schedule, ...] = ()) -> None:
+        self.drafts.append(_Draft(bodies=bodies))
+        self._extend(steps)
+
+    def _extend(self, steps: list[_Step]) -> None:
         draft = self.drafts[-1]
-        leaving = sum(nbytes(var) for var in made if var in self._stored)
-        size = leaving + sum(nbytes(f.target) for f in fetches if f.target not in draft.fetches)
-        # A bias or a scale joins its matrix, however fine the grain.
-        limit = max(self._grain.stage_bytes, max(size, draft.largest_move) * 17 // 16)
-        if size and draft.moved_bytes + size > limit:
-            self.drafts.append(draft := _Draft())
-            size = leaving + sum(nbytes(fetch.target) for fetch in fetches)
-        draft.nodes += nodes
-        draft.fetches.update((fetch.target, fetch) for fetch in fetches)
-        draft.moved_bytes += size
-        draft.largest_move = max(draft.largest_move, size)
-        self._maker.update(dict.fromkeys(made, draft))
+        for step in steps:
+            draft.append(step)
+            for node in step.nodes:
+                self._maker.update(dict.fromkeys(node.outputs, draft))
 
     def _copied(self, atom: Atom, stored: bool = False) -> Var:
         copy = Var(atom.aval)
@@ -208,9 +243,8 @@ class _Cutter:
             pairs = zip(body.inputs, (*atoms, *carried, *stacked_atoms), strict=True)
             away = [var for var, a in pairs if isinstance(a, Var) and a in self.offloaded]
             bodies.append(cut(delay_preparation(body), away, self._grain))
-        draft = _Draft([dataclasses.replace(node, inputs=tuple(inputs))], bodies=tuple(bodies))
-        self._maker.update(dict.fromkeys(node.outputs, draft))
-        self.drafts += [draft, _Draft()]
+        self._open([_Step([dataclasses.replace(node, inputs=tuple(inputs))], [])], tuple(bodies))
+        self._open([])
 
 
 def _copy(source: Atom, target: Var) -> Node:
@@ -223,20 +257,21 @@ def _copy_equation(aval: Any) -> Any:
     return node.eqn
 
 
-def _link(drafts: list[_Draft], outputs: list[Var], offloaded: frozenset[Var]) -> tuple[Stage, ...]:
+def _link(cutter: _Cutter, outputs: list[Var]) -> tuple[Stage, ...]:
     """Works out, from the end, what each stage takes, hands on, and is the last to need."""
     needed, stages = set(outputs), []
-    for draft in reversed([draft for draft in drafts if draft.nodes]):
-        made = dict.fromkeys(var for node in draft.nodes for var in node.outputs)
-        read = dict.fromkeys(var for node in draft.nodes for var in node.reads)
+    for draft in reversed([draft for draft in cutter.drafts if draft.steps]):
+        nodes = tuple(node for step in draft.steps for node in step.nodes)
+        made = dict.fromkeys(var for node in nodes for var in node.outputs)
+        read = dict.fromkeys(var for node in nodes for var in node.reads)
         operands = [var for var in read if var not in made and var not in draft.fetches]
-        leaving = {store.source for store in draft.stores}
-        results = [var for var in made if var in needed or var in leaving or draft.bodies]
+        stores = tuple(store for var in made for store in cutter.stores.get(var, ()))
+        results = [var for var in made if var in needed or var in cutter.stores or draft.bodies]
         numbers = variables(fetch.start for fetch in draft.fetches.values())
         used = dict.fromkeys((*operands, *numbers, *results))
-        dead = tuple(var for var in used if var not in needed and var not in offloaded)
-        graph = Graph((*operands, *draft.fetches), tuple(draft.nodes), tuple(results))
+        dead = tuple(var for var in used if var not in needed and var not in cutter.offloaded)
+        graph = Graph((*operands, *draft.fetches), nodes, tuple(results))
         fetches = tuple(draft.fetches.values())
-        stages.append(Stage(graph, fetches, tuple(draft.stores), dead, draft.bodies))
+        stages.append(Stage(graph, fetches, stores, dead, draft.bodies))
         needed.update(used)
     return tuple(reversed(stages))

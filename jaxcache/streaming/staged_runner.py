@@ -50,6 +50,9 @@ class StagedRunner(Runner):
             self._executables[stage] = shared[key]
         compiled = [fn for fn in shared.values() if isinstance(fn, jax.stages.Compiled)]
         self.compiled_working_bytes = max(map(_working_bytes, compiled), default=0)
+        sources = [f.source for stage in plan.stages[:1] for f in stage.fetches]
+        self._first_sources = [plan.schedule.inputs.index(var) for var in sources]
+        self._rolls = self.window.wraps(plan.stages) and set(donated).isdisjoint(sources)
         padding = (
             2 * ALIGNMENT * max((len(stage.fetches) for stage in self._executables), default=0)
         )
@@ -66,7 +69,15 @@ class StagedRunner(Runner):
         ]
         with self._reader.lock:
             self._reader.reserve(self._buffer_bytes)
-            return self.run(self._schedule, arrays)
+            if not self._rolls:
+                return self.run(self._schedule, arrays)
+            # A decoding loop calls again with the same weights, so the last stage of one call
+            # overlaps the first fetch of the next.
+            purpose = [self._schedule, *(inputs[i] for i in self._first_sources)]
+            ahead = self._reader.claim(purpose)
+            outputs, ahead = self.run_once(self._schedule, arrays, ahead, arrays)
+            self._reader.keep(purpose, ahead)
+            return outputs
 
     def start(self, stage: Stage, requests: list[Request], after: Any) -> tuple[Any, Any]:
         return self._reader.start(requests, shapes(stage)), after

@@ -14,7 +14,7 @@ from jaxcache.memory.files import Directory
 from jaxcache.memory.moves import move
 from jaxcache.memory.sizes import Size, parse_size
 from jaxcache.memory.stored import Stored, Tier
-from jaxcache.memory.tiers import shard_bytes
+from jaxcache.memory.tiers import a_device, shard_bytes
 from jaxcache.streaming import budgets, executable, modules, traced_runner
 from jaxcache.streaming.arguments import Arguments, as_traced, unmark
 from jaxcache.streaming.executable import Executable
@@ -107,12 +107,14 @@ class Stream:
         self._reader = ReadAhead()
         self._has_modules: dict[Any, bool] = {}
         self._traces: dict[Hashable, Trace] = {}
+        self._plans: dict[Hashable, tuple[int, Plan]] = {}
         self._executables: dict[Hashable, tuple[Trace, Executable]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(args, kwargs, self._static)
         settings, zero = _probe()
-        if arguments.is_traced or isinstance(zero, jax.core.Tracer) or jax.config.jax_disable_jit:
+        uncompiled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        if uncompiled or arguments.is_traced or isinstance(zero, jax.core.Tracer):
             return self._call_inline(arguments)
         trace, compiled = self._executable(arguments, settings)
         outputs = compiled.run(arguments.leaves)
@@ -123,7 +125,7 @@ class Stream:
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """How a call on arguments that lie as these do would run. Nothing is compiled or moved."""
         arguments = Arguments.of(args, kwargs, self._static)
-        return make_plan(self._job(arguments), arguments.tiers, self._call_budget(arguments))
+        return self._plan(arguments, self._call_budget(arguments))
 
     def place(self, *args: Any, **kwargs: Any) -> Any:
         """The arguments spread over the tiers, with as much on the device as fits.
@@ -223,6 +225,12 @@ class Stream:
         donated = arguments.unshared(trace.donated)
         return Job(trace.graph, sizes, donated, trace.replaces, trace.host_outputs)
 
+    def _plan(self, arguments: Arguments, budget: int) -> Plan:
+        key = self._trace(arguments, _settings()), arguments.key
+        if key not in self._plans or self._plans[key][0] != budget:
+            self._plans[key] = budget, make_plan(self._job(arguments), arguments.tiers, budget)
+        return self._plans[key][1]
+
     def _call_budget(self, arguments: Arguments) -> int:
         if self.device_memory is not None:
             return self.device_memory
@@ -244,8 +252,7 @@ class Stream:
         staged = any(isinstance(leaf, Stored) for leaf in arguments.leaves)
         if budget == budgets.UNLIMITED and all(tier == "device" for tier in arguments.tiers):
             return executable.compile_whole(trace, None, arguments, options)
-        job = self._job(arguments)
-        plan = make_plan(job, arguments.tiers, budget)
+        plan = self._plan(arguments, budget)
         while True:
             if staged:
                 compiled = executable.compile_stages(
@@ -258,7 +265,7 @@ class Stream:
             if excess <= 0:
                 return compiled
             try:
-                plan = make_plan(job, arguments.tiers, plan.device_bytes - excess)
+                plan = self._plan(arguments, plan.device_bytes - excess)
             except BudgetError:
                 raise BudgetError(budget, compiled.device_bytes) from None
 
@@ -303,4 +310,4 @@ def _settings() -> _Settings:
 
 
 def _device(arguments: Arguments) -> Any:
-    return next(iter(executable.leading_sharding(arguments).addressable_devices))
+    return a_device(executable.leading_sharding(arguments))

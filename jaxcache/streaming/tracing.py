@@ -17,7 +17,7 @@ from jaxcache.streaming.arguments import Argument, Arguments, as_traced, unmark
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
-    """A function of flat arrays. Its outputs are the result's leaves, then changed NNX variables."""
+    """A function of flat arrays. It returns the result's leaves, then changed NNX variables."""
 
     jaxpr: Any
     result_tree: Any
@@ -42,7 +42,7 @@ def trace_call(
     donated: Sequence[Argument],
     out_shardings: Any,
 ) -> Trace:
-    """Traces `fn` as if all its arguments were on the device. `ties` is None without NNX modules."""
+    """Traces `fn` as if all its arguments were on the device. `ties` is None without NNX."""
 
     @functools.wraps(fn, assigned=("__name__",), updated=())
     def flat(*leaves: Any) -> tuple[Any, dict[int, Any]]:
@@ -50,6 +50,7 @@ def trace_call(
 
     specs = [as_traced(spec) for spec in arguments.specs]
     jaxpr, (result, updates) = jax.make_jaxpr(flat, return_shape=True)(*specs)
+    result_tree: Any
     result_leaves, result_tree = jax.tree.flatten(result)
     updated = tuple(sorted(updates))
     replaces = _match(donated, specs, result_tree, result_leaves)
