@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+MAX_TOKENS = 1 << 24  # fp32 counts positions exactly up to here
 SMALLEST_CHUNK = 16
 _SMALLEST_CACHE = 128
 
@@ -28,6 +29,8 @@ def as_rows(prompts: Iterable[Iterable[int]]) -> list[list[int]]:
 
 def cache_length(tokens: int) -> int:
     """The least of 128, 256, 384, 512, 768, 1,024, 1,536, ... that holds `tokens`."""
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"a prompt and its new tokens may be {MAX_TOKENS:,} long, not {tokens:,}")
     step = max(power_of_two(tokens) // 4, _SMALLEST_CACHE)
     return -(-tokens // step) * step
 

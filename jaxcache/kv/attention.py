@@ -44,6 +44,8 @@ def attend(
     """
     positions = jnp.asarray(positions)
     _check_shapes(q, k, v, positions)
+    if isinstance(soft_cap, int | float) and soft_cap <= 0:
+        raise ValueError(f"soft_cap must be positive, or None for no cap, not {soft_cap}")
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     positions = positions.astype(jnp.int32)
     if layer is None:

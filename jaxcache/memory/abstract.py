@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from jaxcache.memory.stored import Origin, Stored, Tier
-from jaxcache.memory.tiers import default_sharding, in_tier, sharding_of, tier_of
+from jaxcache.memory.tiers import target_sharding, tier_of
 
 
 class _Unwritten:
@@ -29,29 +30,29 @@ def holds_values(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray)
 
 
-def pretend_to_move(arrays: Sequence[Any], tiers: Sequence[Tier]) -> list[Any]:
+def pretend_to_move(
+    arrays: Sequence[Any], tiers: Sequence[Tier], default: Sharding | None = None
+) -> list[Any]:
     """What `move` would return, abstractly. Plain numbers are returned as they are."""
     stand_ins: dict[int, Any] = {}
 
     def pretend(array: Any, tier: Tier) -> Any:
         if holds_values(array):
-            return stand_ins.setdefault(id(array), _abstract(array, tier, StandIn))
+            return stand_ins.setdefault(id(array), _abstract(array, tier, default, StandIn))
         if isinstance(array, Stored | jax.ShapeDtypeStruct):
-            return _abstract(array, tier, jax.ShapeDtypeStruct)
+            return _abstract(array, tier, default, jax.ShapeDtypeStruct)
         return array
 
     return list(map(pretend, arrays, tiers))
 
 
-def _abstract(array: Any, tier: Tier, kind: type[jax.ShapeDtypeStruct]) -> Any:
+def _abstract(array: Any, tier: Tier, default: Sharding | None, kind: type) -> Any:
     if tier == "disk" and tier_of(array) == "disk":
         return array
-    sharding = sharding_of(array) if getattr(array, "committed", True) else None
     weak_type = array.origin.weak_type if isinstance(array, Stored) else jax.typeof(array).weak_type
     dtype: Any = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     if tier == "disk":
-        origin = Origin(sharding=sharding and in_tier(sharding, "device"), weak_type=weak_type)
+        origin = Origin(sharding=target_sharding(array, "device"), weak_type=weak_type)
         return Stored(_Unwritten(), 0, array.shape, dtype, dtype, origin)
-    if sharding or tier == "host":
-        sharding = in_tier(sharding or default_sharding(), tier)
+    sharding = target_sharding(array, tier, default)
     return kind(array.shape, dtype, sharding=sharding, weak_type=weak_type)

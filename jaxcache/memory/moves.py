@@ -13,7 +13,7 @@ from jaxcache.memory.buffers import Memory, as_bytes
 from jaxcache.memory.files import Directory, spill
 from jaxcache.memory.stored import Origin, Storage, Stored, Tier
 from jaxcache.memory.threads import reader_pool, with_current_settings
-from jaxcache.memory.tiers import default_sharding, in_tier, sharding_of, tier_of
+from jaxcache.memory.tiers import in_tier, target_sharding, tier_of
 from jaxcache.memory.walk import arrays_in, describe, replace_arrays
 
 
@@ -40,7 +40,14 @@ def offload(
         return replace_arrays(value, move(arrays, ["disk"] * len(arrays), directory=directory))
     from_jax = [array for array in arrays if not _is_numpy(array)]
     moved = iter(move(from_jax, ["host"] * len(from_jax)))
-    return replace_arrays(value, (_snapshot(a) if _is_numpy(a) else next(moved) for a in arrays))
+
+    def snapshot(array: Any) -> Any:
+        if _is_numpy(array):
+            return _snapshot(array)
+        result = next(moved)  # The same array, if it was there already, and that can be donated.
+        return jax.device_put(array, may_alias=False) if result is array else result
+
+    return replace_arrays(value, map(snapshot, arrays))
 
 
 def onload(value: Any, to: Any = None) -> Any:
@@ -63,10 +70,14 @@ def move(
     arrays: Sequence[Any],
     tiers: Sequence[Tier],
     *,
+    default: Sharding | None = None,
     directory: Directory = None,
     on_moved: Callable[[int], object] = lambda nbytes: None,
 ) -> list[Any]:
-    """Each array in its tier. One that is given twice moves once, and is still one array."""
+    """Each array in its tier. One that is given twice moves once, and is still one array.
+
+    An array that is not committed to a device goes to the host of `default`.
+    """
     moved = {id(array): array for array in arrays}
     wanted = {id(array): tier for array, tier in zip(arrays, tiers, strict=True)}
     to_spill: list[Any] = []
@@ -78,7 +89,9 @@ def move(
         elif not lies_in(array, wanted[key]):
             (to_spill if wanted[key] == "disk" else to_put).append(array)
     spilled = _spill(to_spill, directory)
-    put = _put(to_put, [_target(array, wanted[id(array)]) for array in to_put], on_moved)
+    put = _put(
+        to_put, [target_sharding(array, wanted[id(array)], default) for array in to_put], on_moved
+    )
     moved.update(zip(map(id, to_spill + to_put), spilled + put, strict=True))
     return [moved[id(array)] for array in arrays]
 
@@ -113,14 +126,6 @@ def _is_numpy(array: Any) -> bool:
     return isinstance(array, np.ndarray) or (isinstance(array, Stored) and array.origin.is_numpy)
 
 
-def _target(array: Any, tier: Tier) -> Sharding | None:
-    """Where `array` goes. None leaves it uncommitted on the default device, as it came."""
-    sharding = sharding_of(array)
-    if sharding is None and tier == "device":
-        return None
-    return in_tier(sharding or default_sharding(), tier)
-
-
 def _put(
     arrays: list[Any],
     shardings: list[Any],
@@ -136,7 +141,7 @@ def _put(
 
     outside = [i for i, array in enumerate(arrays) if not isinstance(array, jax.Array)]
     sources = [as_jax_reads_it(_as_stored(arrays[i])) for i in outside]
-    load = with_current_settings(lambda source, to: load_array(source, source.read(), to))
+    load = with_current_settings(lambda source, to: load_array(source.origin, source.read(), to))
     pool = reader_pool()
     try:
         loaded = pool.map(load, sources, [shardings[i] for i in outside])
@@ -148,10 +153,10 @@ def _put(
     return results
 
 
-def load_array(source: Stored, values: np.ndarray, sharding: Sharding | None) -> jax.Array:
-    """`values`, read from `source`, as a JAX array. On CPU it shares their memory."""
-    if source.origin.key_dtype is not None or source.origin.weak_type:
-        return jax.device_put(source.origin.restore(jax.numpy.array(values)), sharding)
+def load_array(origin: Origin, values: np.ndarray, sharding: Sharding | None) -> jax.Array:
+    """`values`, read from a `Stored`, as a JAX array. On CPU it shares their memory."""
+    if origin.key_dtype is not None or origin.weak_type:
+        return jax.device_put(origin.restore(jax.numpy.array(values)), sharding)
     # Waiting bounds the host memory that transfers in flight hold.
     return jax.device_put(values, sharding).block_until_ready()
 

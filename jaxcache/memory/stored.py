@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, Self
 import jax
 import numpy as np
 from jax.extend.core import primitives
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from jaxcache.memory.buffers import allocate, as_bytes, cast_into
 
@@ -34,6 +34,13 @@ class Origin:
     sharding: Sharding | None = None
     weak_type: bool = False
     key_dtype: Any = None  # for PRNG keys, whose bytes are those of their key data
+
+    def with_first_axis(self, *spec: None) -> Self:
+        """The origin of some rows: their first axis is not sharded, given None, or is gone."""
+        if not isinstance(self.sharding, NamedSharding):
+            return self
+        sharding = self.sharding.update(spec=jax.P(*spec, *tuple(self.sharding.spec)[1:]))
+        return dataclasses.replace(self, sharding=sharding)
 
     def restore(self, array: jax.Array) -> jax.Array:
         """Gives `array`, made from the stored bytes, its original type."""
@@ -89,7 +96,13 @@ class Stored:
         if not 0 <= start <= start + count <= self.shape[0]:
             raise IndexError(f"{self.name} has no rows {start} to {start + count}")
         offset = self.offset + start * math.prod(self.shape[1:]) * self.encoding.itemsize
-        return dataclasses.replace(self, offset=offset, shape=(count, *self.shape[1:]))
+        shape, origin = (count, *self.shape[1:]), self.origin.with_first_axis(None)
+        return dataclasses.replace(self, offset=offset, shape=shape, origin=origin)
+
+    def row(self, index: int) -> Self:
+        """`self[index]`, unread."""
+        origin = self.origin.with_first_axis()
+        return dataclasses.replace(self.rows(index, 1), shape=self.shape[1:], origin=origin)
 
     def view(self, buffer: np.ndarray) -> np.ndarray:
         """`buffer`, which is `nbytes` long, with this array's shape and element type."""

@@ -29,8 +29,10 @@ def is_host(sharding: Any) -> bool:
 
 
 def sharding_of(array: Any) -> Sharding | None:
-    """The sharding that `array` has or was offloaded from, if any."""
-    return array.origin.sharding if isinstance(array, Stored) else getattr(array, "sharding", None)
+    """The sharding that `array` is committed to or was offloaded from, if any."""
+    if isinstance(array, Stored):
+        return array.origin.sharding
+    return getattr(array, "sharding", None) if getattr(array, "committed", True) else None
 
 
 def default_sharding() -> Sharding:
@@ -54,6 +56,14 @@ def in_tier(sharding: Sharding, tier: Tier) -> Sharding:
     if all(memory.kind != "pinned_host" for memory in device.addressable_memories()):
         raise RuntimeError(f"{device} has no pinned_host memory: offload to 'disk' instead")
     return sharding.with_memory_kind("pinned_host")
+
+
+def target_sharding(array: Any, tier: Tier, default: Sharding | None = None) -> Sharding | None:
+    """Where `array` goes in `tier`. None leaves it uncommitted, as it came."""
+    sharding = sharding_of(array)
+    if sharding is None and tier == "device":
+        return None
+    return in_tier(sharding or default or default_sharding(), tier)
 
 
 def shard_bytes(array: Any) -> int:

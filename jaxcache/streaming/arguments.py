@@ -123,9 +123,16 @@ class Arguments:
         """The leaves, abstractly, each where it lies. Those that JAX may move have no sharding."""
         specs = []
         for leaf, (shape, dtype, weak_type, _) in zip(self.leaves, self._described, strict=True):
-            sharding = sharding_of(leaf) if getattr(leaf, "committed", True) else None
+            sharding = sharding_of(leaf)
             specs.append(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, weak_type=weak_type))
         return specs
+
+    @property
+    def replicated(self) -> Sharding:
+        """The sharding that puts a whole array on each device that the call will run on."""
+        sharding = next((spec.sharding for spec in self.specs if spec.sharding), default_sharding())
+        whole = sharding.update(spec=jax.P()) if isinstance(sharding, NamedSharding) else sharding
+        return in_tier(whole, "device")
 
 
 def unmark(tree: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -145,6 +152,8 @@ def as_traced(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 
 def _describe(leaf: Any) -> tuple[tuple[int, ...], Any, bool, Sharding | Hashable]:
+    if type(leaf) is jax.Ref:
+        raise TypeError
     if isinstance(leaf, jax.Array):
         return leaf.shape, leaf.dtype, leaf.aval.weak_type, leaf.sharding
     if isinstance(leaf, Stored):
@@ -160,4 +169,6 @@ def _describe(leaf: Any) -> tuple[tuple[int, ...], Any, bool, Sharding | Hashabl
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, Stored | jax.ShapeDtypeStruct) or valid_jaxtype(leaf)
+    return isinstance(leaf, Stored | jax.ShapeDtypeStruct) or (
+        valid_jaxtype(leaf) and type(leaf) is not jax.Ref
+    )

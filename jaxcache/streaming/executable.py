@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import Sharding
 
 from jaxcache.memory.files import Directory
-from jaxcache.memory.tiers import default_sharding, in_tier
 from jaxcache.streaming.arguments import Arguments
 from jaxcache.streaming.plan import Plan
 from jaxcache.streaming.read_ahead import ReadAhead
@@ -42,6 +40,7 @@ def compile_whole(
     # JAX pairs donated buffers with outputs by shape and order, not by memory kind, and a wrong
     # pair aborts the process (jax 0.10.2). So the true pairs go first, in the same order.
     pairs = {o: i for o, i in trace.replaces.items() if i in donated and o not in kept}
+    pairs = {o: i for i, o in {i: o for o, i in pairs.items()}.items()}  # one for each input
     inputs = list(dict.fromkeys([*pairs.values(), *range(len(specs))]))
     outputs = [
         o for o in dict.fromkeys([*pairs, *range(len(trace.out_shardings))]) if o not in kept
@@ -82,8 +81,7 @@ def compile_stages(
     reader: ReadAhead,
     directory: Directory,
 ) -> Executable:
-    sharding = leading_sharding(arguments)
-    device = in_tier(sharding, "device") if sharding.num_devices == 1 else None
+    device = arguments.replicated if arguments.replicated.num_devices == 1 else None
     donated = [plan.schedule.inputs[i] for i in arguments.unshared(trace.donated)]
     runner = StagedRunner(plan, donated, device, options, reader, directory)
 
@@ -93,8 +91,3 @@ def compile_stages(
 
     working = max(plan.working_bytes, runner.compiled_working_bytes)
     return Executable(run, plan.resident_bytes + plan.window.nbytes + working)
-
-
-def leading_sharding(arguments: Arguments) -> Sharding:
-    """A sharding on the devices that a call will run on."""
-    return next((spec.sharding for spec in arguments.specs if spec.sharding), default_sharding())

@@ -46,6 +46,10 @@ def write_back(variables: Mapping[int, Any], updates: Mapping[int, Any]) -> None
 
 
 def _nodes(tree: Any) -> tuple[list[Any], Any]:
-    # A `State` is the functional form: it is passed by value, as under `jax.jit`.
     nnx = sys.modules["flax.nnx"]
-    return jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, nnx.Variable | nnx.State))
+    # A `State` outside any module is the functional form: passed by value, as under `jax.jit`.
+    outer = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Pytree | nnx.State))
+    by_value = {id(node) for node in outer if isinstance(node, nnx.State)}
+    return jax.tree.flatten(
+        tree, lambda node: isinstance(node, nnx.Variable) or id(node) in by_value
+    )

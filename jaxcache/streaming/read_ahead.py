@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 from jaxcache.memory.buffers import aligned_size, allocate
 from jaxcache.memory.moves import load_array
-from jaxcache.memory.stored import Stored
+from jaxcache.memory.stored import Origin, Stored
 from jaxcache.memory.threads import reader_pool, with_current_settings
 from jaxcache.memory.tiers import in_tier
 from jaxcache.streaming.runner import Request, bring
@@ -82,11 +83,13 @@ class ReadAhead:
 
     def keep(self, purpose: list[Any], lease: Lease) -> None:
         """Holds the latest lease for a later `claim` that gives these same objects."""
-        self._kept = purpose, lease
+        self._kept = list(map(weakref.ref, purpose)), lease
 
     def claim(self, purpose: list[Any]) -> Lease | None:
         kept, self._kept = self._kept, None
-        return kept[1] if kept and list(map(id, kept[0])) == list(map(id, purpose)) else None
+        return (
+            kept[1] if kept and [id(ref()) for ref in kept[0]] == list(map(id, purpose)) else None
+        )
 
     def start(self, requests: list[Request], shapes: list[tuple[int, ...]]) -> Lease:
         self._kept = None
@@ -121,7 +124,7 @@ class ReadAhead:
                 buffer = self._buffer[first : first + part.nbytes]
                 for task in _reads(request, part, buffer):
                     submit(task)
-                lease.results.append(functools.partial(_adopt, part, buffer))
+                lease.results.append(functools.partial(_adopt, part.origin, part.view(buffer)))
             else:
                 copy = functools.partial(with_current_settings(_from_host), request, shape)
                 lease.results.append(submit(copy).result)
@@ -133,16 +136,11 @@ def _locate(request: Request, shape: tuple[int, ...]) -> Stored:
     """The requested part of a stored array. For a list of rows, only its shape is right."""
     array, indices, start = request
     for i in indices:
-        array = _row(array, i)
+        array = array.row(min(max(i, 0), array.shape[0] - 1))
     if start is None:
         return array
     first = 0 if np.ndim(start) else int(start)
     return array.rows(min(max(first, 0), array.shape[0] - shape[0]), shape[0])
-
-
-def _row(array: Stored, i: int) -> Stored:
-    row = array.rows(min(max(i, 0), array.shape[0] - 1), 1)
-    return dataclasses.replace(row, shape=array.shape[1:])
 
 
 def _reads(request: Request, part: Stored, buffer: np.ndarray) -> list[Task]:
@@ -163,11 +161,10 @@ def _read_rows(table: Stored, numbers: Any, buffer: np.ndarray) -> None:
         table.read_into(target, min(max(row, 0), table.shape[0] - 1) * width)
 
 
-def _adopt(part: Stored, buffer: np.ndarray) -> Any:
-    origin = part.origin
+def _adopt(origin: Origin, values: np.ndarray) -> Any:
     if origin.key_dtype is None and (origin.sharding is None or origin.sharding.num_devices == 1):
-        return part.view(buffer)  # an executable takes NumPy arrays faster than `device_put` does
-    return load_array(part, part.view(buffer), origin.sharding)
+        return values  # an executable takes NumPy arrays faster than `device_put` does
+    return load_array(origin, values, origin.sharding)
 
 
 def _from_host(request: Request, shape: tuple[int, ...]) -> jax.Array:

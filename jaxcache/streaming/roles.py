@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable
+from inspect import Parameter
 from typing import Any, Self
 
 Positions = int | Iterable[int] | None
@@ -21,16 +22,22 @@ class Role:
         """As in `jax.jit`, if only one of the two is given, `fn`'s signature supplies the other."""
         numbers = (positions,) if isinstance(positions, int) else tuple(positions or ())
         keywords = (names,) if isinstance(names, str) else tuple(names or ())
-        if (positions is None) == (names is None):
-            return cls(numbers, keywords)
         try:
             parameters = list(inspect.signature(fn).parameters.values())
-        except ValueError:  # a builtin
+        except (TypeError, ValueError):  # a builtin, or no function at all
+            return cls(numbers, keywords)
+        kinds = [p.kind for p in parameters]
+        count = kinds.count(Parameter.POSITIONAL_ONLY) + kinds.count(
+            Parameter.POSITIONAL_OR_KEYWORD
+        )
+        if Parameter.VAR_POSITIONAL not in kinds and not all(-count <= i < count for i in numbers):
+            raise ValueError(f"{numbers} are not all positions of the function's {count} arguments")
+        if (positions is None) == (names is None):
             return cls(numbers, keywords)
         either = {i: p.name for i, p in enumerate(parameters) if p.kind is p.POSITIONAL_OR_KEYWORD}
         if names is None:
             return cls(numbers, tuple(name for i, name in either.items() if i in numbers))
-        if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+        if Parameter.VAR_KEYWORD not in kinds:
             for name in set(keywords) - {p.name for p in parameters}:
                 raise ValueError(f"the function has no argument named {name!r}")
         return cls(tuple(i for i, name in either.items() if name in keywords), keywords)

@@ -172,6 +172,8 @@ def bring(request: Request, shape: tuple[int, ...]) -> jax.Array:
     array, indices, start = request
 
     def block(start: Any, shape: tuple[int, ...]) -> jax.Array:
+        if not isinstance(start, int):  # clamped first, or a wide index would wrap as it narrows
+            start = jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, jnp.iinfo(jnp.int32).max))
         starts = [lax.convert_element_type(i, jnp.int32) for i in (*indices, start)]
         starts = (starts + [jnp.int32(0)] * array.ndim)[: array.ndim]
         sizes = (1,) * len(indices) + shape

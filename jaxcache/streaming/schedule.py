@@ -265,6 +265,8 @@ def _link(cutter: _Cutter, outputs: list[Var]) -> tuple[Stage, ...]:
         made = dict.fromkeys(var for node in nodes for var in node.outputs)
         read = dict.fromkeys(var for node in nodes for var in node.reads)
         operands = [var for var in read if var not in made and var not in draft.fetches]
+        if cutter.offloaded and any(isinstance(v.aval, jax.ref.AbstractRef) for v in operands):
+            raise TypeError("a jax.Ref cannot be used across stages: pass and return its value")
         stores = tuple(store for var in made for store in cutter.stores.get(var, ()))
         results = [var for var in made if var in needed or var in cutter.stores or draft.bodies]
         numbers = variables(fetch.start for fetch in draft.fetches.values())

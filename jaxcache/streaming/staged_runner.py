@@ -59,14 +59,7 @@ class StagedRunner(Runner):
         self._buffer_bytes = aligned_size(self.window.nbytes) + padding
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        arrays = [
-            as_jax_reads_it(x)
-            if isinstance(x, Stored)
-            else x
-            if isinstance(x, jax.Array)
-            else jnp.asarray(x)
-            for x in inputs
-        ]
+        arrays = list(map(_as_input, inputs))
         with self._reader.lock:
             self._reader.reserve(self._buffer_bytes)
             if not self._rolls:
@@ -110,6 +103,12 @@ class StagedRunner(Runner):
         return branches[int(index)]()
 
 
+def _as_input(leaf: Any) -> jax.Array | Stored:
+    if isinstance(leaf, Stored):
+        return as_jax_reads_it(leaf)
+    return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+
+
 def _plain_stages(
     schedule: Schedule, donated: Collection[Var]
 ) -> Iterator[tuple[Stage, tuple[int, ...]]]:
@@ -137,10 +136,12 @@ def _compile(
     graph: Graph, spent: tuple[int, ...], device: Sharding | None, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
     # The extra result tells when the stage has run, even if the next one takes all its buffers.
-    def stage(*inputs: Any) -> tuple[list[Any], jax.Array]:
+    def streamed_stage(*inputs: Any) -> tuple[list[Any], jax.Array]:
         return graph(*inputs), jnp.zeros((), jnp.int8)
 
-    jitted = jax.jit(stage, donate_argnums=spent, compiler_options=dict(options), keep_unused=True)
+    jitted = jax.jit(
+        streamed_stage, donate_argnums=spent, compiler_options=dict(options), keep_unused=True
+    )
     if device is None:  # shardings are only known once the stages before have run
         return jitted
     specs = [

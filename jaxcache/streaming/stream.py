@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import compress
 from typing import Any
@@ -103,6 +104,10 @@ class Stream:
     _directory: Directory
 
     def __post_init__(self) -> None:
+        if not callable(self._fn):
+            raise TypeError(f"stream takes a function, not {self._fn!r}")
+        if both := set(self._static.positions) & set(self._donated.positions):
+            raise ValueError(f"arguments {sorted(both)} cannot be both static and donated")
         functools.update_wrapper(self, self._fn, updated=())
         self._reader = ReadAhead()
         self._has_modules: dict[Any, bool] = {}
@@ -120,7 +125,11 @@ class Stream:
         outputs = compiled.run(arguments.leaves)
         count = trace.result_tree.num_leaves
         self._write_back(arguments, dict(zip(trace.updated, outputs[count:], strict=True)))
-        return trace.result_tree.unflatten(outputs[:count])
+        result = trace.result_tree.unflatten(outputs[:count])
+        return result if trace.result_ties is None else modules.tie(result, trace.result_ties)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """How a call on arguments that lie as these do would run. Nothing is compiled or moved."""
@@ -193,9 +202,10 @@ class Stream:
     def _move(self, arguments: Arguments, tiers: Sequence[Tier]) -> list[Any]:
         real = [holds_values(leaf) for leaf in arguments.leaves]
         arrays, wanted = (list(compress(items, real)) for items in (arguments.leaves, tiers))
-        moved = iter(move(arrays, wanted, directory=self._directory))
+        default = None if arguments.is_traced else arguments.replicated
+        moved = iter(move(arrays, wanted, default=default, directory=self._directory))
         return [
-            next(moved) if is_real else pretend_to_move([leaf], [tier])[0]
+            next(moved) if is_real else pretend_to_move([leaf], [tier], default)[0]
             for leaf, tier, is_real in zip(arguments.leaves, tiers, real, strict=True)
         ]
 
@@ -294,7 +304,7 @@ class Stream:
         # On an accelerator the compiler has the last word. The call will reuse this executable.
         while device.platform != "cpu" and any(map(holds_values, arguments.leaves)):
             try:
-                placed = pretend_to_move(arguments.leaves, tiers)
+                placed = pretend_to_move(arguments.leaves, tiers, arguments.replicated)
                 self._executable(dataclasses.replace(arguments, leaves=placed), _settings())
                 break
             except BudgetError as error:
@@ -310,4 +320,4 @@ def _settings() -> _Settings:
 
 
 def _device(arguments: Arguments) -> Any:
-    return a_device(executable.leading_sharding(arguments))
+    return a_device(arguments.replicated)

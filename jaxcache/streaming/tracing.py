@@ -21,6 +21,7 @@ class Trace:
 
     jaxpr: Any
     result_tree: Any
+    result_ties: tuple[int, ...] | None
     updated: tuple[int, ...]  # the input that each changed variable came in as
     donated: frozenset[int]
     replaces: Mapping[int, int]  # output to input
@@ -44,9 +45,14 @@ def trace_call(
 ) -> Trace:
     """Traces `fn` as if all its arguments were on the device. `ties` is None without NNX."""
 
+    result_ties = None
+
     @functools.wraps(fn, assigned=("__name__",), updated=())
     def flat(*leaves: Any) -> tuple[Any, dict[int, Any]]:
-        return call_on(fn, arguments, leaves, ties)
+        nonlocal result_ties
+        result, updates = call_on(fn, arguments, leaves, ties)
+        result_ties = modules.ties(result) if modules.variables_in(result) else None
+        return result, updates
 
     specs = [as_traced(spec) for spec in arguments.specs]
     jaxpr, (result, updates) = jax.make_jaxpr(flat, return_shape=True)(*specs)
@@ -58,7 +64,11 @@ def trace_call(
     shardings = jax.tree.broadcast(out_shardings, result, is_leaf=lambda x: x is None)
     flat_shardings = result_tree.flatten_up_to(shardings) + [None] * len(updated)
     positions = frozenset(i for argument in donated for i in argument.leaves)
-    return Trace(jaxpr, result_tree, updated, positions, replaces, tuple(flat_shardings))
+    # The caller's modules go on holding their unchanged variables.
+    positions -= modules.variables_in(arguments.tree).keys() - updates
+    return Trace(
+        jaxpr, result_tree, result_ties, updated, positions, replaces, tuple(flat_shardings)
+    )
 
 
 def call_on(

@@ -115,3 +115,5 @@ def test_edge_cases(model):
     for token in -1, 1000:
         with pytest.raises(FloatingPointError, match=r"prompt 1 .* vocabulary"):
             jc.generate(model, [[1], [token, 2]])
+    with pytest.raises(ValueError, match="may be 16,777,216 long"):
+        jc.generate(model, [[1]], 10**12)

@@ -124,3 +124,11 @@ def test_bad_requests_are_refused():
         jc.onload(jnp.ones(1), to="cuda")
     with pytest.raises(TypeError, match=r"value\[0\] is a ShapeDtypeStruct"):
         jc.offload([jax.ShapeDtypeStruct((1,), float)])
+
+
+def test_a_snapshot_of_a_host_array_is_its_own():
+    parked = jc.offload(jnp.arange(4.0))
+    again = jc.offload(parked)
+    parked.delete()
+    assert again.sharding.memory_kind == "pinned_host"
+    assert jc.onload(again).tolist() == [0, 1, 2, 3]

@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -148,3 +149,69 @@ def test_a_change_that_cannot_be_written_back_is_refused():
 
     with pytest.raises(ValueError, match="adds or replaces attributes"):
         jc.stream(add_attribute)(Network())
+
+
+@each_tier
+def test_an_nnx_training_step(tier):
+    def step(model, optimizer, x):
+        loss, grads = nnx.value_and_grad(lambda model: jnp.square(model(x)).mean())(model)
+        optimizer.update(model, grads)
+        return loss
+
+    def start():
+        model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+
+    reference, state = start(), jc.offload(start(), to=tier)
+    run = jc.stream(step, donate_argnums=(0, 1))
+    expected = [nnx.jit(step)(*reference, batch()) for _ in range(3)]
+    chex.assert_trees_all_close([run(*state, batch()) for _ in range(3)], expected, rtol=1e-4)
+
+
+def test_a_donated_module_keeps_its_unchanged_variables():
+    model, x = nnx.Linear(64, 64, rngs=nnx.Rngs(0)), jnp.ones((64, 64))
+    run = jc.stream(lambda model, x: model(x), donate_argnums=0)
+    chex.assert_trees_all_equal(run(model, x), run(model, x))
+
+
+def test_a_returned_module_keeps_its_ties():
+    for model in jc.stream(lambda: Network())(), jc.stream(lambda model: model)(Network()):
+        assert model.first.kernel is model.second.kernel
+
+
+def test_as_a_method():
+    class Scaled(nnx.Module):
+        def __init__(self):
+            self.scale = nnx.Param(jnp.full(2, 3.0))
+
+        @jc.stream
+        def __call__(self, x):
+            return x * self.scale[...]
+
+    assert jc.offload(Scaled(), to="disk")(2.0).tolist() == [6, 6]
+
+
+@each_tier
+def test_refs_are_refused(tier):
+    def accumulate(weights, x):
+        total = jax.new_ref(x)
+        for p in weights:
+            total[...] += total[...] @ p["w"]
+        return total[...]
+
+    with pytest.raises(TypeError, match=r"jax\.Ref cannot be used across stages"):
+        jc.stream(accumulate, 4 * MATRIX_BYTES)(jc.offload(layers(), to=tier), batch())
+    with pytest.raises(TypeError, match="is a Ref, not an array"):
+        jc.stream(lambda ref: ref[...])(jax.new_ref(batch()))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"donate_argnums": 5}, "positions of the function's 2 arguments"),
+        ({"donate_argnums": 0, "static_argnames": "weights"}, "both static and donated"),
+    ],
+)
+def test_impossible_roles_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        jc.stream(lambda weights, x: x, **options)

@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import chex
@@ -29,7 +30,9 @@ def test_equal_stages_share_an_executable(compilations):
     run, args = jc.stream(unrolled, 3 * MATRIX_BYTES), (jc.offload(layers(), to="disk"), batch())
     assert len(run.plan(*args).stages) == DEPTH
     run(*args)
-    assert 0 < compilations.count("jit(stage)") <= 3  # the first, the last, and those between
+    assert (
+        0 < compilations.count("jit(streamed_stage)") <= 3
+    )  # the first, the last, and those between
 
 
 def test_the_next_stage_is_read_before_this_one_is_computed(monkeypatch):
@@ -91,3 +94,13 @@ def test_reading_threads_end_with_the_function():
         thread.join(timeout=30)
     assert readers
     assert not any(thread.is_alive() for thread in readers)
+
+
+def test_a_function_does_not_keep_its_arguments_file_open():
+    run, weights = jc.stream(unrolled, 4 * MATRIX_BYTES), jc.offload(layers(), to="disk")
+    closed = threading.Event()
+    weakref.finalize(weights[0]["w"].storage, closed.set)
+    run(weights, batch()).block_until_ready()
+    del weights
+    gc.collect()
+    assert closed.wait(timeout=30)

@@ -149,3 +149,33 @@ def test_effects_run_once_and_in_order(tier):
     jc.stream(fn, 4 * MATRIX_BYTES)(jc.offload(programs.layers(), to=tier), batch())
     jax.effects_barrier()
     assert seen == list(range(programs.DEPTH))
+
+
+@each_tier
+@pytest.mark.parametrize("spec", [("x",), (None, None, "x")])
+def test_rows_of_a_sharded_array(tier, spec):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), jax.P(*spec))
+    stack = jax.device_put(programs.normal(0, 8, 64, 64), sharding)
+
+    def fn(stack, x):
+        return jax.lax.scan(lambda x, w: (x @ w, None), x, stack)[0], stack[jnp.array([5, 1, 1])]
+
+    result = jc.stream(fn, 8 * MATRIX_BYTES)(jc.offload(stack, to=tier), batch())
+    assert_same(result, jax.jit(fn)(stack, batch()))
+
+
+def test_weights_are_placed_for_the_devices_of_a_sharded_batch():
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[-2:], ("x",)), jax.P("x"))
+    args = programs.layers(), jax.device_put(batch(), rows)
+    run = jc.stream(programs.unrolled, 5 * MATRIX_BYTES)
+    assert_same(run(*run.place(*args)), jax.jit(programs.unrolled)(*args))
+
+
+@each_tier
+@pytest.mark.parametrize("index", [np.uint32(4_000_000_000), np.int8(-100), np.uint8(200)])
+def test_an_index_of_any_type_is_clamped(tier, index):
+    def fn(table, i):
+        return jax.lax.dynamic_index_in_dim(table, i, allow_negative_indices=False)
+
+    table = programs.table()
+    assert_same(jc.stream(fn)(jc.offload(table, to=tier), index), jax.jit(fn)(table, index))
