@@ -119,13 +119,14 @@ class _Decoder:
             state = self._advance(*chunk)
         # Starting a step before reading the last one's tokens hides Python's time. A step that
         # moves weights is too slow to be worth that, or to be wasted after an end token.
-        runs_ahead = layout.plan.moved_bytes == 0
-        for left in reversed(range(count)):
+        resident = layout.plan.moved_bytes == 0
+        for done in range(1, count + 1):
             tokens = state[0]
-            if left and runs_ahead:
+            runs_ahead = resident and 1 < done < count  # nothing may delay the first token
+            if runs_ahead:
                 state = self._advance(*state)
             yield np.asarray(tokens)[:, 0].tolist()
-            if left and not runs_ahead:
+            if not runs_ahead and done < count:
                 state = self._advance(*state)
 
     def _advance(self, tokens: Any, positions: Any) -> tuple[Any, Any]:

@@ -86,10 +86,18 @@ class Block(nnx.Module):
 
     @jax.jit  # so that the layers are traced once between them
     def __call__(
-        self, x: jax.Array, cache: Any, positions: jax.Array, rotate: Rotation
+        self,
+        x: jax.Array,
+        cache: Any,
+        positions: jax.Array,
+        rotate: Rotation,
+        wanted: jax.Array | None,
     ) -> tuple[jax.Array, Any]:
+        """With `wanted`, `[batch]`, only that token of each row goes on after attention."""
         attended, cache = self.self_attn(self.input_layernorm(x), cache, positions, rotate)
         x += attended
+        if wanted is not None:
+            x = jnp.take_along_axis(x, wanted[:, None, None], axis=1)
         return x + self.mlp(self.post_attention_layernorm(x)), cache
 
 
@@ -116,9 +124,8 @@ class Llama(nnx.Module):
         rotate = self.config.rope.at(positions, self.config.head_dim)
         written = []
         for block, layer in zip(self.layers, cache or [None] * len(self.layers), strict=True):
-            x, layer = block(x, layer, positions, rotate)
+            narrows = last_only and block is self.layers[-1] and positions.shape[1] > 1
+            x, layer = block(x, layer, positions, rotate, positions.argmax(1) if narrows else None)
             written.append(layer)
-        if last_only:
-            x = jnp.take_along_axis(x, positions.argmax(axis=1)[:, None, None], axis=1)
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         return project(self.norm(x), head.weight.get_value()), cache and tuple(written)
