@@ -60,8 +60,8 @@ def attention(
         if slots % size:
             held = jnp.where(first + jnp.arange(size) >= i * size, held, -1)
         held = held[:, None, None, :]
-        # An empty slot may hold anything, and zero times NaN is NaN.
         k = cut(keys.keys, axis=2)
+        # An empty slot may hold anything, and zero times NaN is NaN.
         v = jnp.where(held >= 0, cut(keys.values, axis=3), 0)
         scores = product(rows, bits.decode(k, keys.dtype)) * scale
         if soft_cap is not None:

@@ -8,6 +8,7 @@ import pytest
 import interop
 import jaxcache as jc
 from jaxcache.memory.files import File
+from jaxcache.streaming import budgets
 from tests import llamas
 
 pytestmark = pytest.mark.usefixtures("small_budgets")
@@ -26,12 +27,12 @@ def expected(tiny):
 
 
 @pytest.mark.parametrize(
-    "budgets",
+    "limits",
     [{}, {"device_memory": "1.5MiB"}, {"device_memory": "1.5MiB", "host_memory": 0}],
     ids=["resident", "host", "disk"],
 )
-def test_a_ragged_batch_matches_transformers(model, expected, budgets):
-    assert jc.generate(model, PROMPTS, 12, eos_token_ids=(), **budgets) == expected
+def test_a_ragged_batch_matches_transformers(model, expected, limits):
+    assert jc.generate(model, PROMPTS, 12, eos_token_ids=(), **limits) == expected
 
 
 def test_a_prompt_of_several_chunks(model, tiny):
@@ -78,8 +79,8 @@ def test_a_second_request_compiles_and_loads_nothing(tiny, compilations, monkeyp
 
 
 def test_all_compilation_comes_before_on_ready(tiny, compilations):
-    budgets = {"device_memory": "1.5MiB", "host_memory": 0}
-    jc.generate(interop.load_model(tiny[0]), PROMPTS, 3, on_ready=compilations.clear, **budgets)
+    limits = {"device_memory": "1.5MiB", "host_memory": 0}
+    jc.generate(interop.load_model(tiny[0]), PROMPTS, 3, on_ready=compilations.clear, **limits)
     assert compilations == []
 
 
@@ -117,3 +118,14 @@ def test_edge_cases(model):
             jc.generate(model, [[1], [token, 2]])
     with pytest.raises(ValueError, match="may be 16,777,216 long"):
         jc.generate(model, [[1]], 10**12)
+
+
+def test_without_a_budget_weights_do_not_compete_with_their_own_copies(tiny, expected, monkeypatch):
+    model, free = interop.load_model(tiny[0]), [1_500_000]
+    monkeypatch.setattr(budgets, "free_device_bytes", lambda device: free[0])
+    options = {"max_new_tokens": 12, "host_memory": 0, "eos_token_ids": ()}
+    assert jc.generate(model, PROMPTS[:1], **options) == expected[:1]
+    free[0] = 300_000  # the weights that were placed have taken the rest
+    assert jc.generate(model, PROMPTS[2:], **options) == expected[2:]
+    (session,) = model._kept.values()
+    assert jc.report(session._placed).device_bytes > 500_000
