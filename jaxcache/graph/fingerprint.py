@@ -5,9 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from jaxcache.graph.graph import Atom, Graph, Node
-
-_BODY_PARAMS = {"cond": {"branches"}, "scan": {"jaxpr"}, "while": {"cond_jaxpr", "body_jaxpr"}}
+from jaxcache.graph.graph import BODY_PARAMS, Atom, Graph, Node
 
 
 def fingerprint(graph: Graph) -> Hashable:
@@ -29,7 +27,7 @@ def fingerprint(graph: Graph) -> Hashable:
 
 def _operation(node: Node) -> Hashable:
     # Jaxprs compare by identity, so those of control flow are replaced by their fingerprints.
-    skipped = _BODY_PARAMS.get(node.op, ())
+    skipped = BODY_PARAMS.get(node.op, ())
     params = tuple(item for item in node.params.items() if item[0] not in skipped)
     bodies = tuple(map(fingerprint, node.bodies)) if skipped else ()
     return node.eqn.primitive, params, bodies, node.eqn.ctx

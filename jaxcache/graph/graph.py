@@ -24,7 +24,8 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "remat2": "jaxpr",
 }
-_BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
+# The parameters that hold the bodies of control flow.
+BODY_PARAMS = {"cond": ("branches",), "scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -161,8 +162,8 @@ class _Builder:
 def _inner_jaxprs(eqn: JaxprEqn) -> Iterable[Any]:
     if eqn.primitive.name == "cond":
         return eqn.params["branches"]
-    if eqn.primitive.name in _BODIES:
-        return [eqn.params[name] for name in _BODIES[eqn.primitive.name]]
+    if eqn.primitive.name in BODY_PARAMS:
+        return [eqn.params[name] for name in BODY_PARAMS[eqn.primitive.name]]
     return jaxprs_in_params(eqn.params)
 
 

@@ -83,10 +83,12 @@ def move(
     to_spill: list[Any] = []
     to_put: list[Any] = []
     for key, array in moved.items():
-        if isinstance(array, jax.core.Tracer) and not lies_in(array, wanted[key]):
+        if lies_in(array, wanted[key]):
+            continue
+        if isinstance(array, jax.core.Tracer):
             space = jax.memory.Space.Host if wanted[key] == "host" else jax.memory.Space.Device
             moved[key] = jax.device_put(array, space)
-        elif not lies_in(array, wanted[key]):
+        else:
             (to_spill if wanted[key] == "disk" else to_put).append(array)
     spilled = _spill(to_spill, directory)
     put = _put(

@@ -135,7 +135,7 @@ class Stream:
                 "put the arguments on the device or the host, or see `plan`"
             )
         trace = self._compiler.trace(arguments)
-        fn = executable.program(trace, self.plan(*args, **kwargs))
+        fn = executable.program(trace, self._compiler.plan(arguments))
 
         def streamed(*args: Any, **kwargs: Any) -> Any:
             outputs = fn(*Arguments.of(args, kwargs, self._static).leaves)
