@@ -9,10 +9,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-ON_CPU, ON_GPU = ["disk", "command", "resident"], ["gpu"]
+ON_CPU, ON_GPU = ["values", "disk", "command", "resident"], ["values", "stages", "gpu"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ON_CPU + ON_GPU))
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(sorted({*ON_CPU, *ON_GPU})))
 names = parser.parse_args().names or (ON_GPU if jax.default_backend() == "gpu" else ON_CPU)
 
 print("| Work | jaxcache | Peer | Ratio | Goal |\n|---|---|---|---|---|")

@@ -38,14 +38,14 @@ def run() -> Iterator[Result]:
             folder, "bfloat16", device_map="auto", max_memory={0: BUDGET, "cpu": "64GiB"}
         )
 
-        def race(model, tokens, **budgets):
+        def compare(model, tokens, **budgets):
             return in_turns(
                 3,
                 ours=partial(time_jaxcache, ours, prompts, tokens, **budgets),
                 theirs=partial(peer.time_transformers, model, prompts, tokens, device="cuda"),
             ).values()
 
-        own, other = race(theirs, TOKENS, device_memory=BUDGET)
+        own, other = compare(theirs, TOKENS, device_memory=BUDGET)
         for phase in "prefill", "decode":
             a, b = getattr(own, phase), getattr(other, phase)
             yield Result(
@@ -57,7 +57,7 @@ def run() -> Iterator[Result]:
         rates = f"{rate / 1e9:.1f} GB/s", f"{link / 1e9:.1f} GB/s (the link)"
         yield Result(f"Decode from the host, {BUDGET}", *rates, rate / link, 0.85)
 
-        own, other = race(resident, 32)
+        own, other = compare(resident, 32)
         for phase in "prefill", "decode":
             a, b = getattr(own, phase), getattr(other, phase)
             yield Result(f"{phase.title()}, resident", ms(a), f"{ms(b)} (eager)", b / a, 2)

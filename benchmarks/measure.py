@@ -46,6 +46,20 @@ def in_turns(rounds: int, **contenders: Callable[[], Times]) -> dict[str, Times]
     return {name: Times(*np.median(times[1:], axis=0)) for name, times in runs.items()}
 
 
+def race(
+    rounds: int, wait: Callable[[object], object] = id, **contenders: Callable[[], object]
+) -> list[float]:
+    """Each contender's median seconds, until `wait` has its result, after a round of warming up."""
+    runs = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, contender in contenders.items():
+            started = time.perf_counter()
+            wait(result := contender())
+            runs[name].append(time.perf_counter() - started)
+            del result
+    return [statistics.median(times[1:]) for times in runs.values()]
+
+
 def random_prompts(batch: int, tokens: int) -> list[list[int]]:
     return np.random.default_rng(0).integers(3, 32_000, (batch, tokens)).tolist()
 
@@ -63,4 +77,4 @@ def time_jaxcache(model: jc.Model, prompts: list[list[int]], tokens: int, **budg
 
 
 def ms(seconds: float) -> str:
-    return f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f} ms"
+    return f"{seconds * 1e3:,.{(seconds < 0.1) + (seconds < 0.002)}f} ms"

@@ -3,23 +3,32 @@
 from jaxcache import kv
 from jaxcache.generation.generate import generate
 from jaxcache.generation.model import Model
-from jaxcache.memory.moves import offload, onload
+from jaxcache.memory.frameworks import Framework, register_framework
+from jaxcache.memory.intermediates import IntermediatesCache
 from jaxcache.memory.report import Report, report
+from jaxcache.memory.stages import Stages
 from jaxcache.memory.stored import Stored
+from jaxcache.memory.values import Packed, offload, onload, pack
 from jaxcache.streaming.plan import BudgetError, Plan
 from jaxcache.streaming.stream import Stream, stream
 
 __all__ = [
     "BudgetError",
+    "Framework",
+    "IntermediatesCache",
     "Model",
+    "Packed",
     "Plan",
     "Report",
+    "Stages",
     "Stored",
     "Stream",
     "generate",
     "kv",
     "offload",
     "onload",
+    "pack",
+    "register_framework",
     "report",
     "stream",
 ]

@@ -15,7 +15,7 @@ from interop.cli.terminal import printable
 from interop.models import load_model
 from interop.source import Source
 from interop.tokenizer import Tokenizer, load_tokenizer
-from jaxcache.memory.files import cache_directory
+from jaxcache.memory.spill import cache_directory
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

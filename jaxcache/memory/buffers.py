@@ -1,7 +1,9 @@
 """Host memory as bytes: buffers that JAX adopts without a copy, and checked casts."""
 
+from collections.abc import Sequence
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,6 +22,10 @@ def allocate(nbytes: int, alignment: int = ALIGNMENT) -> np.ndarray:
     return block[start : start + nbytes]
 
 
+def allocate_each(sizes: Sequence[int]) -> list[np.ndarray]:
+    return [allocate(size) for size in sizes]
+
+
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """The bytes of `array` in row-major order: a view if it already lies that way."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -29,12 +35,17 @@ def cast_into(target: np.ndarray, source: np.ndarray, name: str) -> None:
     """Writes `source` into `target`, rounding if need be. A value out of range raises."""
     with np.errstate(over="ignore", invalid="ignore"):
         np.copyto(target, source, casting="unsafe")
-    if np.can_cast(source.dtype, target.dtype):
-        return
-    if jnp.issubdtype(target.dtype, jnp.inexact):
-        intact = np.array_equal(np.isfinite(target), np.isfinite(source))
-    else:
-        intact = np.array_equal(target, source)
+        if source.dtype == target.dtype:
+            return
+        if not jnp.issubdtype(target.dtype, jnp.inexact):
+            intact = np.can_cast(source.dtype, target.dtype) or np.array_equal(target, source)
+        elif (lost := ~np.isfinite(target)).any():  # some types have NaN but no infinity
+            new, old = (values[lost].astype(complex) for values in (target, source))
+            intact = np.array_equal(new, old, equal_nan=True)
+        elif target.dtype.kind == "V" and jax.dtypes.itemsize_bits(target.dtype) < 8:  # saturates
+            intact = bool((abs(source) <= 1.125 * float(jnp.finfo(target.dtype).max)).all())
+        else:
+            intact = True
     if not intact:
         raise OverflowError(
             f"{name} holds {source.dtype} values that do not fit in {target.dtype}: "
@@ -48,7 +59,7 @@ class Memory:
     tier: Literal["host"] = "host"
 
     def __init__(self, data: np.ndarray) -> None:
-        self._data = data
+        self.data = data
 
     def read_into(self, buffer: np.ndarray, offset: int) -> None:
-        buffer[:] = self._data[offset : offset + len(buffer)]
+        buffer[:] = self.data[offset : offset + len(buffer)]

@@ -1,21 +1,14 @@
-"""Files that arrays lie in: read in place by any thread, and private spill files."""
+"""Files that arrays lie in, read in place by any thread."""
 
 import contextlib
-import errno
 import os
 import sys
-import tempfile
 import weakref
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-import platformdirs
 
 from jaxcache.memory.uncached import UncachedReader
-
-Directory = str | os.PathLike[str] | None
 
 
 class File:
@@ -27,11 +20,12 @@ class File:
 
     tier: Literal["disk"] = "disk"
 
-    def __init__(self, descriptor: int, name: str) -> None:
+    def __init__(self, descriptor: int, name: str, *, is_private: bool = False) -> None:
+        """Any change to the file is an error, unless it `is_private` to this process."""
         self.name = name
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
-        self._version = self._current_version()
+        self._version = None if is_private else self._current_version()
         self._uncached = None
         if sys.platform == "linux":
             # The kernel's own read-ahead would run on past each array, into ones not wanted.
@@ -51,7 +45,7 @@ class File:
             if count == 0:
                 break
             filled += count
-        if filled < len(buffer) or self._current_version() != self._version:
+        if filled < len(buffer) or (self._version and self._current_version() != self._version):
             raise OSError(f"{self.name} was changed or truncated while in use: load it again")
 
     def _current_version(self) -> tuple[int, int]:
@@ -63,24 +57,3 @@ class File:
 
     def __reduce__(self) -> str:
         raise TypeError(f"arrays that lie in {self.name} cannot be pickled: onload them first")
-
-
-def cache_directory() -> Path:
-    """Where jaxcache keeps files. Not the temporary folder, which may be RAM."""
-    return Path(os.environ.get("JAXCACHE_DIR") or platformdirs.user_cache_dir("jaxcache"))
-
-
-def spill(chunks: Iterable[np.ndarray], directory: Directory = None) -> File:
-    """A new file holding `chunks` end to end. It has no name, so a kill leaves nothing."""
-    folder = cache_directory() if directory is None else Path(directory)
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.writelines(chunk.data for chunk in chunks)
-            file.flush()
-            return File(os.dup(file.fileno()), f"a spill file in {folder}")
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        advice = "free some space, or choose another with directory= or JAXCACHE_DIR"
-        raise OSError(error.errno, f"no room to offload to {folder}: {advice}") from None

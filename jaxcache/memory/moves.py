@@ -1,69 +1,107 @@
-"""Moving arrays between the device, the host and the disk."""
+"""Moving lists of arrays, of any framework, between the device, the host and the disk."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Sharding
-from jax.tree_util import KeyPath
 
-from jaxcache.memory.buffers import Memory, as_bytes
-from jaxcache.memory.files import Directory, spill
-from jaxcache.memory.stored import Origin, Storage, Stored, Tier
-from jaxcache.memory.threads import reader_pool, with_current_settings
-from jaxcache.memory.tiers import in_tier, target_sharding, tier_of
-from jaxcache.memory.walk import arrays_in, describe, replace_arrays
+from jaxcache.memory import jax_arrays
+from jaxcache.memory.frameworks import framework_of, frameworks
+from jaxcache.memory.regions import is_strided, view_of
+from jaxcache.memory.snapshots import restore, snapshot
+from jaxcache.memory.spill import Directory
+from jaxcache.memory.stored import Origin, Stored, Tier
+from jaxcache.memory.tiers import target_sharding, tier_of
+from jaxcache.memory.transfers import load, put, transfer
 
+_SPACES = {"host": jax.memory.Space.Host, "device": jax.memory.Space.Device}
 
-def offload(
-    value: Any, to: Literal["host", "disk"] = "host", *, directory: Directory = None
-) -> Any:
-    """A snapshot of `value` with every array on the host or on disk, in the same containers.
-
-    A JAX array on the host is still a `jax.Array`; any other offloaded array is a `Stored`. Arrays
-    already on disk stay there when `to="disk"`. Spill files go to `directory`, else to
-    `$JAXCACHE_DIR`, else to the user's cache folder, and vanish with their last array.
-
-    >>> import jax.numpy as jnp
-    >>> parked = offload({"w": jnp.arange(3.0)}, to="disk")
-    >>> parked
-    {'w': Stored(float32[3], tier='disk')}
-    >>> onload(parked)
-    {'w': Array([0., 1., 2.], dtype=float32)}
-    """
-    if to not in ("host", "disk"):
-        raise ValueError(f"to={to!r} is not a tier to offload to: give 'host' or 'disk'")
-    arrays = _concrete_arrays(value, traced=to == "host")
-    if to == "disk":
-        return replace_arrays(value, move(arrays, ["disk"] * len(arrays), directory=directory))
-    from_jax = [array for array in arrays if not _is_numpy(array)]
-    moved = iter(move(from_jax, ["host"] * len(from_jax)))
-
-    def snapshot(array: Any) -> Any:
-        if _is_numpy(array):
-            return _snapshot(array)
-        result = next(moved)  # The same array, if it was there already, and that can be donated.
-        return jax.device_put(array, may_alias=False) if result is array else result
-
-    return replace_arrays(value, map(snapshot, arrays))
+Step = Callable[[list[Any]], Sequence[Any]]
 
 
-def onload(value: Any, to: Any = None) -> Any:
-    """`value` with every array back in its own framework, device and sharding.
+def park(
+    arrays: Sequence[Any],
+    tier: Tier,
+    *,
+    directory: Directory = None,
+    share_below: float = 0,
+    destination: Origin | None = None,
+) -> list[Any]:
+    """A snapshot of each array on the host or on disk. See `snapshot` for the last two options."""
+    if destination is not None and destination.framework is None:
+        destination = None
 
-    With `to`, a JAX `Device` or `Sharding`, every array becomes a JAX array there instead.
-    """
-    arrays = _concrete_arrays(value, traced=True)
-    if to is not None:
-        if not isinstance(to, jax.Device | Sharding):
-            raise TypeError(f"to={to!r} is neither a jax.Device nor a Sharding")
-        sharding = to if isinstance(to, Sharding) else jax.sharding.make_single_device_sharding(to)
-        return replace_arrays(value, _put(arrays, [sharding] * len(arrays)))
-    from_jax = [array for array in arrays if not _is_numpy(array)]
-    moved = iter(move(from_jax, ["device"] * len(from_jax)))
-    return replace_arrays(value, (np.asarray(a) if _is_numpy(a) else next(moved) for a in arrays))
+    def copy_strided(part: list[Any]) -> list[Stored]:
+        return snapshot(
+            part, tier, directory=directory, share_below=share_below, destination=destination
+        )
+
+    def copy_jax(part: list[Any]) -> list[Any]:
+        if tier == "disk":
+            return [jax_arrays.spill(array, directory) for array in part]
+        # One that was on the host already could be donated, and the snapshot would go with it.
+        pairs = zip(part, transfer(part, "host"), strict=True)
+        return [jax_arrays.duplicate(x) if x is source else x for source, x in pairs]
+
+    def route(array: Any) -> Step:
+        if isinstance(array, jax.Array):
+            return _put_traced["host"] if isinstance(array, jax.core.Tracer) else copy_jax
+        if not is_strided(array):
+            return list if tier == "disk" else _load_into["host"]
+        stays = isinstance(array, Stored) and array.tier == tier and not share_below
+        return list if stays else copy_strided
+
+    return by_route(arrays, route)
+
+
+def fetch(
+    arrays: Sequence[Any], destination: Origin | None, name: Callable[[int], str]
+) -> list[Any]:
+    """Each array in `destination`, or back where it came from. Errors call array `i` `name(i)`."""
+    if destination is None:
+        return by_route(arrays, _way_home)
+
+    def named(i: int, array: Any) -> Any:
+        if isinstance(array, jax.Array):
+            if destination.framework is None:
+                return array
+            array = jax_arrays.read_out(array)
+        view = view_of(array)
+        if view is not array and view.origin == destination:
+            return array
+        return dataclasses.replace(view, name=name(i)) if view.name == Stored.name else view
+
+    def convert(part: list[Stored]) -> list[Any]:
+        if destination.framework is None:
+            return load_once(part, [destination.sharding] * len(part))
+        for array in part:
+            array.check_whole()
+        return restore(list(map(destination.framework.adapt, part)), destination).arrays
+
+    def keep(part: list[Any]) -> list[Any]:
+        return part if destination.sharding is None else put(part, destination.sharding)
+
+    sources = [named(i, array) for i, array in enumerate(arrays)]
+    return by_route(sources, lambda array: convert if isinstance(array, Stored) else keep)
+
+
+def destination_of(to: Any) -> Origin | None:
+    """What `onload` takes as `to`, checked."""
+    if to is None:
+        return None
+    if isinstance(to, Sharding):
+        return Origin(sharding=to)
+    if isinstance(to, jax.Device):
+        return Origin(sharding=jax.sharding.make_single_device_sharding(to))
+    for framework in frameworks():
+        if (device := framework.device(to)) is not None:
+            return Origin(framework, device)
+    raise TypeError(
+        f"{to!r} is not a place to onload to: give a jax.Device, a Sharding or, after "
+        "`import interop`, a torch.device"
+    )
 
 
 def move(
@@ -74,27 +112,44 @@ def move(
     directory: Directory = None,
     on_moved: Callable[[int], object] = lambda nbytes: None,
 ) -> list[Any]:
-    """Each array in its tier. One that is given twice moves once, and is still one array.
+    """Each array as a JAX function takes it from its tier. One given twice is still one array.
 
     An array that is not committed to a device goes to the host of `default`.
     """
     moved = {id(array): array for array in arrays}
     wanted = {id(array): tier for array, tier in zip(arrays, tiers, strict=True)}
-    to_spill: list[Any] = []
-    to_put: list[Any] = []
-    for key, array in moved.items():
-        if lies_in(array, wanted[key]):
-            continue
+
+    def to_disk(part: list[Any]) -> list[Any]:
+        # Row-major, so that a stage can read some rows.
+        rows = [
+            x if isinstance(x, jax.Array) or view_of(x).layout.is_row_major else view_of(x).read()
+            for x in part
+        ]
+        return park(rows, "disk", directory=directory)
+
+    def from_outside(part: list[Any]) -> list[Any]:
+        shardings = [target_sharding(array, wanted[id(array)], default) for array in part]
+        return load(list(map(view_of, part)), shardings, on_moved)
+
+    def within(tier: Tier) -> Step:
+        def step(part: list[Any]) -> list[Any]:
+            on_moved(sum(array.size * array.dtype.itemsize for array in part))
+            return transfer(part, tier, default)
+
+        return step
+
+    steps = {"host": within("host"), "device": within("device")}
+
+    def route(array: Any) -> Step:
+        if lies_in(array, tier := wanted[id(array)]):
+            return list
         if isinstance(array, jax.core.Tracer):
-            space = jax.memory.Space.Host if wanted[key] == "host" else jax.memory.Space.Device
-            moved[key] = jax.device_put(array, space)
-        else:
-            (to_spill if wanted[key] == "disk" else to_put).append(array)
-    spilled = _spill(to_spill, directory)
-    put = _put(
-        to_put, [target_sharding(array, wanted[id(array)], default) for array in to_put], on_moved
-    )
-    moved.update(zip(map(id, to_spill + to_put), spilled + put, strict=True))
+            return _put_traced[tier]
+        if tier == "disk":
+            return to_disk
+        return steps[tier] if isinstance(array, jax.Array) else from_outside
+
+    moved.update(zip(list(moved), by_route(list(moved.values()), route), strict=True))
     return [moved[id(array)] for array in arrays]
 
 
@@ -103,105 +158,56 @@ def lies_in(array: Any, tier: Tier) -> bool:
     return tier_of(array) == tier and (tier == "disk" or isinstance(array, jax.Array))
 
 
-def as_jax_reads_it(array: Stored) -> Stored:
-    """`array` with the dtype that JAX gives it: 64-bit types narrow unless x64 is on."""
-    if array.origin.key_dtype is not None:
-        return array
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    return array if dtype == array.dtype else array.astype(dtype)
+def load_once(sources: list[Stored], shardings: Sequence[Sharding | None]) -> list[Any]:
+    """As `load`, but tied torch tensors, which are several objects, become one JAX array."""
+    first: dict[Hashable, int] = {}
+    leaders = [
+        first.setdefault(source.key if is_strided(source) and source.size else i, i)
+        for i, source in enumerate(sources)
+    ]
+    distinct = list(first.values())
+    loaded = load([sources[i] for i in distinct], [shardings[i] for i in distinct])
+    arrays = dict(zip(distinct, loaded, strict=True))
+    return [arrays[leader] for leader in leaders]
 
 
-def _concrete_arrays(value: Any, *, traced: bool) -> list[Any]:
-    def check(path: KeyPath, array: Any) -> Any:
-        if isinstance(array, jax.ShapeDtypeStruct):
-            raise TypeError(f"{describe(path)} is a ShapeDtypeStruct: it has no values to move")
-        if isinstance(array, jax.core.Tracer) and not traced:
-            raise TypeError(f"{describe(path)} is traced: under jit, offload to 'host' instead")
-        if isinstance(array, np.ma.MaskedArray) or array.dtype == object:
-            raise TypeError(f"{describe(path)} is a masked or object array, more than its bytes")
-        return array
-
-    return [check(path, array) for path, array in arrays_in(value)]
-
-
-def _is_numpy(array: Any) -> bool:
-    return isinstance(array, np.ndarray) or (isinstance(array, Stored) and array.origin.is_numpy)
-
-
-def _put(
-    arrays: list[Any],
-    shardings: list[Any],
-    on_moved: Callable[[int], object] = lambda nbytes: None,
-) -> list[Any]:
-    """JAX arrays with the given shardings. Those not yet in JAX are read by several threads."""
+def by_route(arrays: Sequence[Any], route: Callable[[Any], Step]) -> list[Any]:
+    """Each array after the step that `route` gives it. A step takes all of its arrays at once."""
+    routes: dict[Step, list[int]] = {}
+    for i, array in enumerate(arrays):
+        routes.setdefault(route(array), []).append(i)
     results = list(arrays)
-    inside = [i for i, array in enumerate(arrays) if isinstance(array, jax.Array)]
-    put = jax.device_put([arrays[i] for i in inside], [shardings[i] for i in inside])
-    for i, array in zip(inside, put, strict=True):
-        results[i] = array
-    on_moved(sum(arrays[i].size * arrays[i].dtype.itemsize for i in inside))
-
-    outside = [i for i, array in enumerate(arrays) if not isinstance(array, jax.Array)]
-    sources = [as_jax_reads_it(_as_stored(arrays[i])) for i in outside]
-    load = with_current_settings(lambda source, to: load_array(source.origin, source.read(), to))
-    pool = reader_pool()
-    try:
-        loaded = pool.map(load, sources, [shardings[i] for i in outside])
-        for i, source, array in zip(outside, sources, loaded, strict=True):
-            results[i] = array
-            on_moved(source.nbytes)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    for step, members in routes.items():
+        for i, result in zip(members, step([arrays[i] for i in members]), strict=True):
+            results[i] = result
     return results
 
 
-def load_array(origin: Origin, values: np.ndarray, sharding: Sharding | None) -> jax.Array:
-    """`values`, read from a `Stored`, as a JAX array. On CPU it shares their memory."""
-    if origin.key_dtype is not None or origin.weak_type:
-        return jax.device_put(origin.restore(jax.numpy.array(values)), sharding)
-    # Waiting bounds the host memory that transfers in flight hold.
-    return jax.device_put(values, sharding).block_until_ready()
+def _way_home(array: Any) -> Step:
+    if isinstance(array, jax.Array):
+        return _put_traced["device"] if isinstance(array, jax.core.Tracer) else _to_device
+    if framework_of(array):
+        return list
+    return _restore if is_strided(array) else _load_into["device"]
 
 
-def _as_stored(array: np.ndarray | Stored) -> Stored:
-    return array if isinstance(array, Stored) else _describe(array, Memory(as_bytes(array)), 0)
+def _to_device(arrays: list[Any]) -> list[Any]:
+    return transfer(arrays, "device")
 
 
-def _snapshot(array: np.ndarray | Stored) -> Stored:
-    if isinstance(array, Stored) and array.tier == "host":
-        return array
-    return _as_stored(array.read() if isinstance(array, Stored) else np.array(array, order="C"))
+def _restore(arrays: list[Stored]) -> list[Any]:
+    return restore(arrays).arrays
 
 
-def _spill(arrays: list[Any], directory: Directory) -> list[Stored]:
-    if not arrays:
-        return []
-    file = spill((as_bytes(_values(array)) for array in arrays), directory)
-    sizes = [array.size * array.dtype.itemsize for array in arrays]
-    offsets = itertools.accumulate(sizes, initial=0)
-    return [_describe(array, file, offset) for array, offset in zip(arrays, offsets, strict=False)]
+def _putting(tier: Tier) -> Step:
+    return lambda part: [
+        x if tier_of(x) == tier else jax.device_put(x, _SPACES[tier]) for x in part
+    ]
 
 
-def _is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+def _loading(tier: Tier) -> Step:
+    return lambda part: load(part, [target_sharding(array, tier) for array in part])
 
 
-def _values(array: Any) -> np.ndarray:
-    if not isinstance(array, jax.Array):
-        return np.asarray(array)
-    # JAX keeps a host copy on each array that NumPy has read. This one goes with the alias.
-    alias = jax.device_put(array, array.sharding, may_alias=True)
-    return np.asarray(jax.random.key_data(alias) if _is_key(array) else alias)
-
-
-def _describe(array: Any, storage: Storage, offset: int) -> Stored:
-    """The `Stored` for `array`, whose bytes lie at `offset` in `storage`."""
-    if not isinstance(array, jax.Array):
-        return Stored(storage, offset, array.shape, array.dtype, array.dtype, Origin(is_numpy=True))
-    sharding = in_tier(array.sharding, "device") if array.committed else None
-    if _is_key(array):
-        encoding = np.dtype((np.uint32, (array.dtype.itemsize // 4,)))
-        origin = Origin(sharding=sharding, key_dtype=array.dtype)
-    else:
-        encoding, origin = array.dtype, Origin(sharding=sharding, weak_type=array.weak_type)
-    return Stored(storage, offset, array.shape, array.dtype, encoding, origin)
+_put_traced = {"host": _putting("host"), "device": _putting("device")}
+_load_into = {"host": _loading("host"), "device": _loading("device")}

@@ -1,29 +1,109 @@
 """Threads that read arrays."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
+import numpy as np
+
+from jaxcache.memory.frameworks import Span, frameworks
+from jaxcache.memory.stored import PIECE_BYTES
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_READERS = min(max(os.cpu_count() or 1, 2), 8)
+
 
 def reader_pool() -> ThreadPoolExecutor:
     """Enough threads to keep an SSD's queue full. They end when the pool is dropped."""
-    return ThreadPoolExecutor(
-        min(max(os.cpu_count() or 1, 2), 8), thread_name_prefix="jaxcache-read"
-    )
+    return ThreadPoolExecutor(_READERS, thread_name_prefix="jaxcache-read")
+
+
+def run_reads(reads: Sequence[Callable[[], Any]], nbytes: int) -> None:
+    """Runs `reads`, which copy `nbytes` in all, in as many threads as that is worth."""
+    remaining = iter(reads)
+
+    def drain() -> None:
+        try:
+            for read in remaining:
+                read()
+        finally:  # After an error or an interrupt, the other threads find nothing left.
+            for _ in remaining:
+                pass
+
+    helpers = min(_READERS, len(reads), nbytes // PIECE_BYTES) - 1
+    if helpers < 1:
+        return drain()
+    with reader_pool() as pool:
+        started = [pool.submit(drain) for _ in range(helpers)]
+        drain()
+    for helper in started:
+        helper.result()
+    return None
+
+
+def read_spans(spans: Iterable[Span], buffers: Iterable[np.ndarray]) -> None:
+    """Fills each buffer with its span."""
+    reads, total = [], 0
+    for (storage, start, nbytes), buffer in zip(spans, buffers, strict=True):
+        # A device is read in this thread, behind the work that this thread gave it.
+        if storage.tier == "device" or nbytes < 64 << 10:
+            storage.read_into(buffer, start)
+            continue
+        total += nbytes
+        for first in range(0, nbytes, PIECE_BYTES):
+            piece = buffer[first : first + PIECE_BYTES]
+            reads.append(functools.partial(storage.read_into, piece, start + first))
+    run_reads(reads, total)
 
 
 def with_current_settings(fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn`, made to place and type arrays as this thread does: JAX's settings are per thread."""
-    x64, device = jax.enable_x64.value, jax.default_device.value
+    """`fn`, made to place and type arrays as this thread does: such settings are per thread."""
+    settings: list[Callable[[], Any]] = [
+        functools.partial(jax.enable_x64, jax.enable_x64.value),
+        functools.partial(jax.default_device, jax.default_device.value),
+        *(framework.settings() for framework in frameworks()),
+    ]
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        with jax.enable_x64(x64), jax.default_device(device):
+        with contextlib.ExitStack() as stack:
+            for setting in settings:
+                stack.enter_context(setting())
             return fn(*args, **kwargs)
 
     return call
+
+
+class Ahead(Generic[R]):
+    """A call in a thread of its own, which ends with it whether or not anyone waits."""
+
+    def __init__(self, fn: Callable[[], R]) -> None:
+        self._future: Future[R] = Future()
+        arguments = with_current_settings(fn), self._future
+        self._thread = threading.Thread(target=_settle, args=arguments, name="jaxcache-prefetch")
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def peek(self) -> R | None:
+        """What the call returns, or None if it fails."""
+        return None if self._future.exception() else self._future.result()
+
+    def result(self) -> R:
+        """What the call returned. What it raised is raised here."""
+        self.wait()
+        return self._future.result()
+
+
+def _settle(fn: Callable[[], Any], future: Future[Any]) -> None:
+    try:
+        future.set_result(fn())
+    except BaseException as error:
+        future.set_exception(error)

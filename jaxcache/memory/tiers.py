@@ -1,5 +1,6 @@
 """Which tier an array lies in, and what it takes there."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -64,6 +65,12 @@ def target_sharding(array: Any, tier: Tier, default: Sharding | None = None) -> 
     if sharding is None and tier == "device":
         return None
     return in_tier(sharding or default or default_sharding(), tier)
+
+
+def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Under `jax.set_mesh`, a jitted function refuses arrays that are not on that mesh."""
+    in_mesh = not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if in_mesh else contextlib.nullcontext()
 
 
 def shard_bytes(array: Any) -> int:

@@ -1,84 +1,98 @@
-"""The one walk over nested values.
+"""The one walk over nested values. What is reached twice is listed once, and is shared again."""
 
-JAX's own tree functions will not do here: they sort dict keys, pass over unregistered dataclasses
-and untie an object that is reached twice, such as a shared NNX variable.
-"""
-
-import copy
+import abc
 import dataclasses
 import functools
 import types
-from collections import UserDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import DictKey, GetAttrKey, KeyPath, keystr
+from jax.tree_util import KeyPath, keystr
 
+from jaxcache.memory import numpy_arrays  # noqa: F401 (registers NumPy)
+from jaxcache.memory.containers import attributes, open_container
+from jaxcache.memory.frameworks import frameworks
 from jaxcache.memory.stored import Stored
 
 MAX_DEPTH = 200
 
-_ARRAYS = (jax.Array, np.ndarray, Stored, jax.ShapeDtypeStruct)
 _ATOMS = (
     *(types.NoneType, str, bytes, int, float, complex, np.generic),
     *(type, types.FunctionType, types.ModuleType),
 )
 
-_Children = list[tuple[Any, Any]]
-_Rebuild = Callable[[list[Any]], Any]
+
+class Holder(abc.ABC):
+    """An object that keeps arrays in its own way. The walk lists it among them, unopened."""
+
+    @abc.abstractmethod
+    def contents(self) -> Any:
+        """A nested value with the arrays that it keeps, where they lie."""
 
 
-def map_arrays(fn: Callable[[KeyPath, Any], Any], value: Any) -> Any:
-    """A copy of `value` with `fn(path, array)` for each array. What was shared stays shared."""
-    # Holding each visited object keeps its id from being given to another.
-    done: dict[int, tuple[Any, Any]] = {}
-    ancestors: set[int] = set()
-
-    def visit(path: KeyPath, node: Any) -> Any:
-        if isinstance(node, _ATOMS):
-            return node
-        if id(node) not in done:
-            done[id(node)] = (
-                node,
-                fn(path, node) if isinstance(node, _ARRAYS) else enter(path, node),
-            )
-        return done[id(node)][1]
-
-    def enter(path: KeyPath, node: Any) -> Any:
-        if id(node) in ancestors:
-            raise ValueError(f"{describe(path)} contains itself")
-        if len(path) > MAX_DEPTH:
-            raise ValueError(f"{describe(path[:8])}... is nested more than {MAX_DEPTH} deep")
-        if (opened := _open(node)) is None:
-            _refuse_hidden_arrays(path, node)
-            return node
-        children, rebuild = opened
-        ancestors.add(id(node))
-        results = [visit((*path, key), child) for key, child in children]
-        ancestors.remove(id(node))
-        return rebuild(results)
-
-    return visit((), value)
+class _Container(NamedTuple):
+    build: Callable[[list[Any]], Any]
+    children: list[int]
+    keys: Callable[[], Sequence[Any]]
 
 
-def arrays_in(value: Any) -> list[tuple[KeyPath, Any]]:
-    """Each distinct array in `value`, with the first path that reaches it."""
-    found = []
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Structure:
+    """A value without its arrays. Its objects are numbered, and the value itself is number 0."""
 
-    def collect(path: KeyPath, array: Any) -> Any:
-        found.append((path, array))
-        return array
+    objects: list[Any]  # those that are kept as they are
+    arrays: list[int]
+    containers: dict[int, _Container]  # each after its children
 
-    map_arrays(collect, value)
-    return found
+    def build(self, arrays: Iterable[Any]) -> Any:
+        """The value, holding `arrays`."""
+        objects = self.objects.copy()
+        for number, array in zip(self.arrays, arrays, strict=True):
+            objects[number] = array
+        for number, (build, children, _) in self.containers.items():
+            objects[number] = build([objects[child] for child in children])
+        return objects[0]
+
+    @functools.cached_property
+    def paths(self) -> list[KeyPath]:
+        """For each array, the first path that reaches it."""
+        found: dict[int, KeyPath] = {}
+        pending: list[tuple[int, KeyPath]] = [(0, ())]
+        while pending:
+            number, path = pending.pop()
+            if found.setdefault(number, path) is path:
+                children = self._children.get(number, {}).items()
+                pending += [(child, (*path, key)) for key, child in reversed(children)]
+        return [found[number] for number in self.arrays]
+
+    def name(self, index: int) -> str:
+        """How an error names array number `index`."""
+        return describe(self.paths[index])
+
+    def find(self, path: KeyPath) -> int | None:
+        """The index of the array at `path`, if there is one."""
+        number: int | None = 0
+        for key in path:
+            number = self._children.get(number, {}).get(key)
+        return self._indices.get(number)
+
+    @functools.cached_property
+    def _children(self) -> dict[int | None, dict[Any, int]]:
+        return {n: dict(zip(c.keys(), c.children, strict=True)) for n, c in self.containers.items()}
+
+    @functools.cached_property
+    def _indices(self) -> dict[int | None, int]:
+        return {number: index for index, number in enumerate(self.arrays)}
 
 
-def replace_arrays(value: Any, arrays: Iterable[Any]) -> Any:
-    """A copy of `value` that holds `arrays`, given in the order of `arrays_in`."""
-    remaining = iter(arrays)
-    return map_arrays(lambda path, array: next(remaining), value)
+def flatten(value: Any, *, check: bool = True) -> tuple[list[Any], Structure]:
+    """The distinct arrays in `value`, and all else about it. `check` refuses any but plain ones."""
+    walk = _Walk(check)
+    walk.visit([value], lambda: [None])
+    return walk.arrays, walk.structure
 
 
 def describe(path: Sequence[Any]) -> str:
@@ -86,55 +100,99 @@ def describe(path: Sequence[Any]) -> str:
     return "value" + keystr(tuple(path))
 
 
-def _open(node: Any) -> tuple[_Children, _Rebuild] | None:
-    """The children of a container and how to build its like, or None for any other object."""
-    if isinstance(node, dict | UserDict):
-        return [(DictKey(k), v) for k, v in node.items()], lambda new: _refill(node, new)
-    if jax.tree_util.is_tree_node(type(node)):
-        is_root = iter([False])  # `node` may be its own child, so identity cannot tell.
-        leaves, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(is_root, True))
-        return [(path[0], child) for path, child in leaves], functools.partial(
-            jax.tree.unflatten, treedef
+class _Walk:
+    def __init__(self, check: bool) -> None:
+        self._check = check
+        self.arrays: list[Any] = []
+        self.structure = Structure([], [], {})
+        self._frameworks = frameworks()
+        self._leaf_types = (
+            *(jax.Array, Stored, jax.ShapeDtypeStruct, Holder),
+            *(framework.array_type for framework in self._frameworks),
         )
-    if dataclasses.is_dataclass(node):
-        names = [f.name for f in dataclasses.fields(node) if hasattr(node, f.name)]
-        children = [(GetAttrKey(name), getattr(node, name)) for name in names]
-        return children, lambda new: _reassign(node, dict(zip(names, new, strict=True)))
-    return None
+        self._refusals: dict[type, Callable[[Any], str | None] | None] = {}  # by type of array
+        self._numbers: dict[int, int] = {}
+        self._visited: list[Any] = []  # holding each object keeps its id from going to another
+        self._ancestors: set[int] = set()
+        self._trail: list[tuple[Callable[[], Sequence[Any]], list[int]]] = []
 
+    def visit(self, nodes: Sequence[Any], keys: Callable[[], Sequence[Any]]) -> list[int]:
+        """The numbers of the children of one container."""
+        objects, numbers, refusals = self.structure.objects, self._numbers, self._refusals
+        visited: list[int] = []
+        self._visited.append(nodes)
+        self._trail.append((keys, visited))
+        for node in nodes:
+            number = numbers.setdefault(id(node), len(objects))
+            if number < len(objects):
+                if number in self._ancestors:
+                    raise ValueError(f"{describe(self._path())} contains itself")
+            elif type(node) in refusals or self._is_array(node):
+                if (refusal := refusals[type(node)]) and (kind := refusal(node)):
+                    raise TypeError(f"{describe(self._path())} is {kind}, which cannot be moved")
+                objects.append(None)
+                self.arrays.append(node)
+                self.structure.arrays.append(number)
+            else:
+                objects.append(node)
+                if not isinstance(node, _ATOMS):
+                    self._enter(node, number)
+            visited.append(number)
+        self._trail.pop()
+        return visited
 
-def _refill(mapping: Any, values: list[Any]) -> Any:
-    result = copy.copy(mapping)
-    for key, value in zip(mapping.keys(), values, strict=True):
-        result[key] = value
-    return result
+    def _is_array(self, node: Any) -> bool:
+        if isinstance(node, _ATOMS) or not isinstance(node, self._leaf_types):
+            return False
+        owners = (f.refusal for f in self._frameworks if isinstance(node, f.array_type))
+        self._refusals[type(node)] = next(owners, None) if self._check else None
+        return True
 
-
-def _reassign(instance: Any, fields: dict[str, Any]) -> Any:
-    # Not `dataclasses.replace`: that runs `__post_init__` again, on offloaded arrays.
-    result = copy.copy(instance)
-    for name, value in fields.items():
-        object.__setattr__(result, name, value)
-    return result
-
-
-def _refuse_hidden_arrays(path: KeyPath, node: Any) -> None:
-    """Raises if an object that the walk cannot open is an array, or holds one at any depth."""
-    kind = f"{type(node).__module__}.{type(node).__qualname__}"
-    if hasattr(node, "__dlpack__"):
-        raise TypeError(f"{describe(path)} is a {kind}: convert it to a JAX or NumPy array first")
-    seen, pending = {}, [node]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, _ATOMS) or id(item) in seen:
-            continue
-        if isinstance(item, _ARRAYS) or hasattr(item, "__dlpack__"):
-            raise TypeError(
-                f"{describe(path)} is a {kind} that holds arrays, and there is no rule to rebuild "
-                "one: make it a dataclass, or register it with jax.tree_util.register_pytree_node"
+    def _enter(self, node: Any, number: int) -> None:
+        if len(self._trail) > MAX_DEPTH + 1:
+            raise ValueError(
+                f"{describe(self._path()[:8])}... is nested more than {MAX_DEPTH} deep"
             )
-        seen[id(item)] = item
-        pending.extend(_contents(item))
+        if (opened := open_container(node, self._holds_arrays)) is None:
+            self._refuse_hidden_arrays(node)
+            return
+        self.structure.objects[number] = None
+        self._ancestors.add(number)
+        children = self.visit(opened.children, opened.keys)
+        self._ancestors.remove(number)
+        self.structure.containers[number] = _Container(opened.build, children, opened.keys)
+
+    def _path(self) -> KeyPath:
+        return tuple(keys()[len(visited)] for keys, visited in self._trail[1:])
+
+    def _refuse_hidden_arrays(self, node: Any) -> None:
+        if _is_foreign_array(node):
+            advice = ": `import interop` for torch's arrays, or see jc.register_framework"
+        elif self._holds_arrays(node):
+            advice = (
+                " that holds arrays, and there is no rule to rebuild one: make it a dataclass, or "
+                "register it with jax.tree_util.register_pytree_node"
+            )
+        else:
+            return
+        kind = f"{type(node).__module__}.{type(node).__qualname__}"
+        raise TypeError(f"{describe(self._path())} is a {kind}{advice}")
+
+    def _holds_arrays(self, node: Any) -> bool:
+        seen, pending = {}, [node]
+        while pending:
+            item = pending.pop()
+            if isinstance(item, _ATOMS) or id(item) in seen:
+                continue
+            if isinstance(item, self._leaf_types) or _is_foreign_array(item):
+                return True
+            seen[id(item)] = item
+            pending.extend(_contents(item))
+        return False
+
+
+def _is_foreign_array(item: Any) -> bool:
+    return hasattr(type(item), "__dlpack__")
 
 
 def _contents(item: Any) -> Iterable[Any]:
@@ -142,4 +200,6 @@ def _contents(item: Any) -> Iterable[Any]:
         yield from item.values()
     elif isinstance(item, list | tuple | set | frozenset | deque):
         yield from item
-    yield object.__getstate__(item)  # its attributes, slotted or not
+    elif isinstance(item, functools.partial):
+        yield from (item.args, item.keywords)
+    yield from attributes(item).values()

@@ -12,9 +12,9 @@ from jax.extend.core import valid_jaxtype
 from jax.sharding import NamedSharding, Sharding
 
 from jaxcache.memory.abstract import StandIn
-from jaxcache.memory.moves import as_jax_reads_it
 from jaxcache.memory.stored import Stored, Tier
 from jaxcache.memory.tiers import default_sharding, in_tier, sharding_of, tier_of
+from jaxcache.memory.transfers import as_jax_reads_it
 from jaxcache.streaming.roles import Role
 
 _CONCRETE = (jax.Array, Stored, np.ndarray, StandIn)

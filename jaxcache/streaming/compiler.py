@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxcache.memory.abstract import holds_values, pretend_to_move
-from jaxcache.memory.files import Directory
+from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored, Tier
 from jaxcache.memory.tiers import a_device, shard_bytes
 from jaxcache.streaming import budgets, modules, traced_runner

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from jaxcache.memory.files import Directory
+from jaxcache.memory.spill import Directory
 from jaxcache.streaming.arguments import Arguments
 from jaxcache.streaming.plan import Plan
 from jaxcache.streaming.read_ahead import ReadAhead

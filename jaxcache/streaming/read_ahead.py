@@ -14,14 +14,12 @@ import jax
 import numpy as np
 
 from jaxcache.memory.buffers import aligned_size, allocate
-from jaxcache.memory.moves import load_array
-from jaxcache.memory.stored import Origin, Stored
+from jaxcache.memory.snapshots import row_major
+from jaxcache.memory.stored import Stored
 from jaxcache.memory.threads import reader_pool, with_current_settings
 from jaxcache.memory.tiers import in_tier
+from jaxcache.memory.transfers import adopt
 from jaxcache.streaming.runner import Request, bring
-
-# Larger arrays are read in pieces, by several threads.
-_PIECE_BYTES = 4 << 20
 
 _bring = jax.jit(bring, static_argnums=1)
 
@@ -124,7 +122,7 @@ class ReadAhead:
                 buffer = self._buffer[first : first + part.nbytes]
                 for task in _reads(request, part, buffer):
                     submit(task)
-                lease.results.append(functools.partial(_adopt, part.origin, part.view(buffer)))
+                lease.results.append(functools.partial(_adopt, part, buffer))
             else:
                 copy = functools.partial(with_current_settings(_from_host), request, shape)
                 lease.results.append(submit(copy).result)
@@ -147,24 +145,26 @@ def _reads(request: Request, part: Stored, buffer: np.ndarray) -> list[Task]:
     if np.ndim(request.start):
         table = _locate(request._replace(start=None), ())
         return [functools.partial(_read_rows, table, request.start, buffer)]
-    itemsize = part.dtype.itemsize
-    return [
-        functools.partial(part.read_into, buffer[first : first + _PIECE_BYTES], first // itemsize)
-        for first in range(0, len(buffer), _PIECE_BYTES)
-    ]
+    return part.reads(buffer)
 
 
 def _read_rows(table: Stored, numbers: Any, buffer: np.ndarray) -> None:
     rows = np.asarray(numbers).reshape(-1).tolist()
     width = table.size // table.shape[0]
+    table.check_whole()
+    if not table.layout.is_row_major:  # every row would read nearly all of it
+        table = row_major(table)
     for row, target in zip(rows, buffer.reshape(len(rows), -1), strict=True):
         table.read_into(target, min(max(row, 0), table.shape[0] - 1) * width)
 
 
-def _adopt(origin: Origin, values: np.ndarray) -> Any:
+def _adopt(part: Stored, buffer: np.ndarray) -> Any:
+    origin = dataclasses.replace(part.origin, device_layout=None)
     if origin.key_dtype is None and (origin.sharding is None or origin.sharding.num_devices == 1):
-        return values  # an executable takes NumPy arrays faster than `device_put` does
-    return load_array(origin, values, origin.sharding)
+        return part.view(buffer)  # an executable takes NumPy arrays faster than `device_put` does
+    return adopt(
+        dataclasses.replace(part, origin=origin), buffer, origin.sharding
+    ).block_until_ready()
 
 
 def _from_host(request: Request, shape: tuple[int, ...]) -> jax.Array:

@@ -13,9 +13,10 @@ from jax.sharding import Sharding
 from jaxcache.graph.fingerprint import fingerprint
 from jaxcache.graph.graph import Graph, aval_of, variables
 from jaxcache.memory.buffers import ALIGNMENT, aligned_size
-from jaxcache.memory.files import Directory
-from jaxcache.memory.moves import as_jax_reads_it, move
+from jaxcache.memory.moves import move
+from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored, Tier
+from jaxcache.memory.transfers import as_jax_reads_it
 from jaxcache.streaming.plan import Plan
 from jaxcache.streaming.read_ahead import ReadAhead
 from jaxcache.streaming.runner import Request, Runner, shapes

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from jaxcache.memory.abstract import holds_values, pretend_to_move
-from jaxcache.memory.files import Directory
 from jaxcache.memory.moves import move
 from jaxcache.memory.sizes import Size, parse_size
+from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored, Tier
 from jaxcache.memory.tiers import a_device
 from jaxcache.streaming import executable, modules

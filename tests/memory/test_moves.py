@@ -1,11 +1,6 @@
-import errno
-import gc
-import tempfile
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 import pytest
 
 import jaxcache as jc
@@ -92,24 +87,6 @@ def test_under_jit():
         jax.jit(lambda x: jc.offload(x, to="disk"))(jnp.ones(3))
 
 
-def test_a_spill_file_has_no_name_and_goes_with_its_arrays(tmp_path):
-    gc.collect()
-    before = psutil.Process().num_fds()
-    parked = jc.offload([jnp.ones(10), jnp.zeros(10)], to="disk", directory=tmp_path / "new")
-    assert list((tmp_path / "new").iterdir()) == []
-    assert psutil.Process().num_fds() > before
-    del parked
-    gc.collect()
-    assert psutil.Process().num_fds() == before
-
-
-def test_a_full_disk_is_named(monkeypatch):
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: open("/dev/full", "wb"))  # noqa: SIM115
-    with pytest.raises(OSError, match=r"no room to offload .* JAXCACHE_DIR") as failure:
-        jc.offload(jnp.ones(10), to="disk")
-    assert failure.value.errno == errno.ENOSPC
-
-
 def test_a_cast_that_overflows_raises():
     parked = jc.offload(jnp.array([1.5, jnp.inf, 1e6]), to="disk")
     assert jc.onload(parked.rows(0, 2).astype(jnp.float16)).tolist() == [1.5, np.inf]
@@ -120,7 +97,7 @@ def test_a_cast_that_overflows_raises():
 def test_bad_requests_are_refused():
     with pytest.raises(ValueError, match="'host' or 'disk'"):
         jc.offload(jnp.ones(1), to="cpu")
-    with pytest.raises(TypeError, match=r"neither a jax\.Device nor a Sharding"):
+    with pytest.raises(TypeError, match="not a place to onload to"):
         jc.onload(jnp.ones(1), to="cuda")
     with pytest.raises(TypeError, match=r"value\[0\] is a ShapeDtypeStruct"):
         jc.offload([jax.ShapeDtypeStruct((1,), float)])

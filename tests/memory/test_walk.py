@@ -1,12 +1,18 @@
 import collections
 import dataclasses
+import subprocess
+import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
+import transformers
 from flax import nnx
 
+import interop  # noqa: F401 (adds torch)
 import jaxcache as jc
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -64,10 +70,74 @@ def test_an_unknown_object_that_holds_arrays_is_refused():
         jc.offload({"a": [Plain({"deep": Plain(jnp.ones(2))})]})
 
 
-def test_a_torch_tensor_is_refused():
-    torch = pytest.importorskip("torch")
-    with pytest.raises(TypeError, match=r"value\['x'\] is a torch.Tensor"):
-        jc.offload({"x": torch.ones(2)})
+def test_without_interop_a_torch_tensor_is_refused():
+    code = "import torch, jaxcache; jaxcache.offload({'x': torch.ones(2)})"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "value['x'] is a torch.Tensor: `import interop`" in error
+
+
+@dataclasses.dataclass
+class Derived:
+    x: jax.Array
+
+    def __post_init__(self):
+        self.twice = self.x * 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Checked(Derived):
+    pass
+
+
+class Namespace(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Tagged(list):
+    __slots__ = ("tag",)
+
+
+def test_arrays_beside_the_declared_ones_move_too():
+    x = jnp.arange(3)
+    tagged = Tagged([x + 1])
+    tagged.tag = x + 2
+    value = [Derived(x + 3), Checked(x + 4), Namespace(k=x + 5), tagged]
+    value += [collections.UserList([x + 6]), collections.ChainMap({"k": x + 7})]
+    parked = jc.offload(value, "disk")
+    assert jc.report(parked) == jc.Report(0, 0, 9 * x.nbytes)
+    back = jc.onload(parked)
+    assert repr(back) == repr(value)
+    assert [back[0].twice[0], back[1].twice[0], back[2].k[0], back[3].tag[0]] == [6, 8, 5, 2]
+
+
+@pytest.mark.parametrize("park", [jc.offload, jc.pack])
+def test_the_containers_of_torch_and_transformers(park):
+    x = torch.arange(3)
+    output = transformers.modeling_outputs.BaseModelOutput(x + 1, attentions=(x + 2,))
+    value = [output, transformers.BatchEncoding({"ids": x + 3}), x.max(0), x.shape]
+    value.append(torch.nn.utils.rnn.pack_sequence([x]))
+    back = jc.onload(park(value, "disk"))
+    assert list(map(type, back)) == list(map(type, value))
+    assert repr(back) == repr(value)
+    assert back[0].last_hidden_state is back[0]["last_hidden_state"] is not output[0]
+
+
+def test_a_packed_value_does_not_keep_its_source():
+    value = Batch(jnp.ones(2), "x"), collections.UserDict(k=np.ones(2)), nnx.Param(jnp.ones(3))
+    sources = list(map(weakref.ref, (value[0].ids, value[1]["k"], value[2].get_raw_value())))
+    packed = jc.pack(value)
+    del value
+    assert [source() for source in sources] == [None] * 3
+    assert jc.onload(packed)[2].shape == (3,)
+
+
+def test_objects_without_arrays_are_kept_even_with_a_cycle():
+    config = Derived("ab")
+    config.parent = config
+    assert jc.offload([config, np.ones(1)])[0] is config
 
 
 def test_a_value_that_contains_itself_is_refused():

@@ -1,0 +1,1 @@
+"""Live torch tensors and modules. Everything in here imports torch."""

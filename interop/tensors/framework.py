@@ -1,0 +1,165 @@
+"""torch as a `jc.Framework`."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import numpy as np
+import torch
+
+from interop.tensors import cuda
+from interop.tensors.dtypes import is_narrow, numpy_dtype, torch_dtype
+from jaxcache.memory.buffers import allocate
+from jaxcache.memory.frameworks import Span
+from jaxcache.memory.layout import Layout
+from jaxcache.memory.snapshots import row_major
+from jaxcache.memory.stored import Origin, Stored, Tier
+from jaxcache.memory.threads import read_spans
+
+CPU = torch.device("cpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class _LiveStorage:
+    storage: torch.UntypedStorage
+    tier: Tier
+
+    def read_into(self, buffer: np.ndarray, offset: int) -> None:
+        if self.tier == "host":
+            ctypes.memmove(buffer.ctypes.data, self.storage.data_ptr() + offset, len(buffer))
+        elif len(buffer):
+            source = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
+            torch.from_numpy(buffer).copy_(source.set_(self.storage, offset, (len(buffer),), (1,)))
+
+
+@final
+class Torch:
+    array_type: type = torch.Tensor
+
+    def device(self, to: Any) -> torch.device | None:
+        if not isinstance(to, torch.device):
+            return None
+        if to.type == "meta":
+            raise ValueError("the meta device holds no values: onload to another")
+        return torch.empty(0, device=to).device  # with its index
+
+    def refusal(self, tensor: torch.Tensor) -> str | None:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return f"a {type(tensor).__name__}, a subclass of Tensor"
+        if tensor.is_meta:
+            return "a meta tensor"
+        if tensor.is_nested:
+            return "a nested tensor"
+        if tensor.layout != torch.strided:
+            return f"a sparse tensor ({tensor.layout})"
+        if tensor.is_quantized:
+            return "a quantized tensor"
+        layout, first = layout_of(tensor), tensor.storage_offset() * tensor.itemsize
+        if layout.nbytes and tensor.untyped_storage().nbytes() < first + layout.high:
+            return "a tensor whose storage was freed"
+        return None
+
+    def describe(self, tensor: torch.Tensor) -> Stored:
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+        storage = _LiveStorage(tensor.untyped_storage(), "host" if tensor.is_cpu else "device")
+        layout, dtype = layout_of(tensor), numpy_dtype(tensor.dtype)
+        offset, origin = int(tensor.storage_offset()) * dtype.itemsize, _origin(tensor.device)
+        return Stored(storage, offset, layout.shape, dtype, dtype, origin, layout.strides)
+
+    def compact(self, tensor: torch.Tensor) -> torch.Tensor:
+        return copyable(tensor.detach()).clone().view(tensor.dtype)
+
+    def adapt(self, array: Stored) -> Stored:
+        if array.origin.key_dtype is not None:
+            raise TypeError(f"{array.name} is a PRNG key, which torch has not: take its key_data")
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder())
+        if torch_dtype(array.dtype) is None:
+            raise TypeError(f"{array.name} has dtype {array.dtype}, which torch has not")
+        if is_narrow(array.dtype) and array.origin.framework is not self:
+            # NumPy leaves the spare bits zero, and torch's kernels expect the sign in them.
+            widened = row_major(array.astype(np.int8))
+            return dataclasses.replace(widened, dtype=array.dtype, encoding=array.dtype)
+        itemsize = array.encoding.itemsize
+        if any(stride < 0 or stride % itemsize for stride in array.layout.strides):
+            return row_major(array)
+        # Views of one storage must be whole elements apart.
+        return row_major(array) if array.origin.framework and array.offset % itemsize else array
+
+    def host_buffer(self, nbytes: int, device: torch.device) -> np.ndarray:
+        return cuda.pinned(nbytes) if device.type == "cuda" else allocate(nbytes, 256)
+
+    def load(self, spans: Sequence[Span], device: torch.device) -> list[torch.Tensor]:
+        with torch.inference_mode(False):
+            buffers = [torch.empty(s.nbytes, dtype=torch.uint8, device=device) for s in spans]
+        if device.type == "cpu":
+            read_spans(spans, [buffer.numpy() for buffer in buffers])
+        elif device.type == "cuda":
+            cuda.upload(spans, buffers, device)
+        else:
+            for span, buffer in zip(spans, buffers, strict=True):
+                buffer.copy_(self.load([span], CPU)[0])
+        return buffers
+
+    def views(self, buffer: Any, base: int, stop: int, arrays: Sequence[Any]) -> list[Any]:
+        # A storage of its own, so that it is saved, and its changes are counted, by itself.
+        storage = buffer.untyped_storage()
+        if stop - base < storage.nbytes():
+            storage = storage[base:stop]
+        tensors = []
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+            for offset, array in arrays:
+                size = array.dtype.itemsize
+                strides = [stride // size for stride in array.layout.strides]
+                tensor = buffer.new_empty(0, dtype=torch_dtype(array.dtype))
+                tensors.append(tensor.set_(storage, offset // size, array.shape, strides))
+        return tensors
+
+    def release(self, tensor: torch.Tensor) -> None:
+        rebind(tensor, tensor.new_empty(0))
+
+    def settings(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        if not torch.cuda.is_initialized():
+            return contextlib.nullcontext
+        return functools.partial(torch.cuda.stream, torch.cuda.current_stream())
+
+    def __reduce__(self) -> str:
+        return "TORCH"
+
+
+TORCH = Torch()
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return _layout(tensor.shape, tensor.stride(), tensor.itemsize)
+
+
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of `tensor` that torch has kernels for: it has none for types such as int4."""
+    is_opaque = tensor.itemsize == 1 and tensor.dtype != torch.bool
+    return tensor.view(torch.uint8) if is_opaque else tensor
+
+
+def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """Makes `tensor` a view of what `data` is."""
+    # Each kind of tensor stops working when it is given the data of the other kind.
+    if tensor.is_inference() != data.is_inference():
+        with torch.inference_mode(tensor.is_inference()):
+            place = data.untyped_storage(), data.storage_offset(), data.shape, data.stride()
+            data = torch.empty(0, dtype=data.dtype, device=data.device).set_(*place)
+    tensor.data = data
+
+
+@functools.lru_cache(4096)
+def _layout(shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> Layout:
+    return Layout.of(tuple(shape), tuple(stride * itemsize for stride in strides), itemsize)
+
+
+@functools.cache
+def _origin(device: torch.device) -> Origin:
+    return Origin(TORCH, device)

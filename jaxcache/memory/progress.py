@@ -1,0 +1,19 @@
+"""A progress bar for work that turns out to be long."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.auto import tqdm
+
+_DELAY_SECONDS = 1
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # or a thread stays behind for the life of the process
+
+
+def batches_bar(batches: Iterable[Any], label: str, shown: bool, total: int | None = None) -> Any:
+    """`batches`, with a bar once they have taken a second. Use it as a context manager."""
+    return _Bar(
+        batches, label, total, unit="batch", delay=_DELAY_SECONDS, miniters=1, disable=not shown
+    )
