@@ -47,12 +47,16 @@ def in_turns(rounds: int, **contenders: Callable[[], Times]) -> dict[str, Times]
 
 
 def race(
-    rounds: int, wait: Callable[[object], object] = id, **contenders: Callable[[], object]
+    rounds: int,
+    wait: Callable[[object], object] = id,
+    prepare: Callable[[], object] = int,
+    **contenders: Callable[[], object],
 ) -> list[float]:
     """Each contender's median seconds, until `wait` has its result, after a round of warming up."""
     runs = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, contender in contenders.items():
+            prepare()
             started = time.perf_counter()
             wait(result := contender())
             runs[name].append(time.perf_counter() - started)

@@ -1,8 +1,12 @@
 """Moving nested values: beside `jax.device_put`, plain conversion, and no prefetching."""
 
+import ctypes
 import hashlib
+import os
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +31,7 @@ def run() -> Iterator[Result]:
     yield from round_trips()
     if jax.default_backend() == "cpu":
         yield from conversion()
-        yield prefetching()
+        yield from prefetching()
         yield scaling()
 
 
@@ -57,30 +61,50 @@ def round_trips() -> Iterator[Result]:
 def conversion() -> Iterator[Result]:
     state = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").state_dict()
     del state["lm_head.weight"]  # It is tied, so only the peer would copy it.
-    ours, theirs = race(
-        7,
-        jax.block_until_ready,
-        ours=lambda: interop.to_jax(state),
-        theirs=lambda: {name: jnp.asarray(tensor.numpy()) for name, tensor in state.items()},
-    )
+    contenders = {
+        "ours": lambda: interop.to_jax(state),
+        "theirs": lambda: {name: jnp.asarray(tensor.numpy()) for name, tensor in state.items()},
+    }
+    # A conversion runs once, into memory that is new to the process. Only a loop reuses it.
+    trim = ctypes.CDLL(None).malloc_trim
+    ours, theirs = race(7, jax.block_until_ready, prepare=lambda: trim(0), **contenders)
     peer = f"{ms(theirs)} (`jnp.asarray`)"
     yield Result("`to_jax`, SmolLM2-135M in fp32", ms(ours), peer, theirs / ours, 2)
 
 
-def prefetching() -> Result:
+def prefetching() -> Iterator[Result]:
     batches = ({"hidden": torch.randn(8, 512, 1024)} for _ in range(40))
-    cache = jc.IntermediatesCache.from_dataloader(batches, to="disk", progress=False)
+    with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
+        cache = jc.IntermediatesCache.from_dataloader(
+            batches, to="disk", directory=folder, progress=False
+        )
 
-    def loop(prefetch: int, work: bytes) -> None:
-        for _ in cache.iter(prefetch=prefetch):
-            hashlib.sha256(work)  # keeps one core busy, and lets go of the interpreter
+        def evict() -> None:
+            for link in Path("/proc/self/fd").iterdir():
+                if link.is_symlink() and str(link.readlink()).startswith(folder):
+                    os.fsync(int(link.name))
+                    os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    probe = bytes(64 << 20)
-    read, hashed = race(3, read=lambda: loop(0, b""), hashed=lambda: hashlib.sha256(probe))
-    work = bytes(int(len(probe) * read / len(cache) / hashed))
-    ours, theirs = race(5, ours=lambda: loop(2, work), theirs=lambda: loop(0, work))
-    label = "40 batches of 16 MiB from disk, with compute as long as the read"
-    return Result(label, ms(ours), f"{ms(theirs)} (no prefetch)", theirs / ours, 1.6)
+        def compare(prepare, compute) -> tuple[str, str, float]:
+            def loop(prefetch: int, seconds: float) -> None:
+                for _ in cache.iter(prefetch=prefetch):
+                    compute(seconds)
+
+            each = race(3, prepare=prepare, read=lambda: loop(0, 0))[0] / len(cache)
+            both = {"ours": lambda: loop(2, each), "theirs": lambda: loop(0, each)}
+            ours, theirs = race(5, prepare=prepare, **both)
+            return ms(ours), f"{ms(theirs)} (no prefetch)", theirs / ours
+
+        work = "Iteration over 40 batches of 16 MiB"
+        yield Result(f"{work} in the page cache, waiting", *compare(int, time.sleep), 1.6)
+        yield Result(f"{work} from disk, one core computing", *compare(evict, keep_busy), 1.6)
+
+
+def keep_busy(seconds: float) -> None:
+    """Takes this much processor time, without holding the interpreter's lock."""
+    end, block = time.thread_time() + seconds, bytes(1 << 18)
+    while time.thread_time() < end:
+        hashlib.sha256(block)
 
 
 def scaling() -> Result:

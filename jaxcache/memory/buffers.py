@@ -1,5 +1,8 @@
 """Host memory as bytes: buffers that JAX adopts without a copy, and checked casts."""
 
+import contextlib
+import mmap
+import weakref
 from collections.abc import Sequence
 from typing import Literal
 
@@ -9,6 +12,8 @@ import numpy as np
 
 # JAX's CPU backend copies a NumPy array unless it starts at a multiple of this.
 ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+_MAPPED_BYTES = 64 << 10
 
 
 def aligned_size(nbytes: int) -> int:
@@ -23,7 +28,27 @@ def allocate(nbytes: int, alignment: int = ALIGNMENT) -> np.ndarray:
 
 
 def allocate_each(sizes: Sequence[int]) -> list[np.ndarray]:
-    return [allocate(size) for size in sizes]
+    """As `allocate`, for each size. Each buffer is freed by itself.
+
+    Touching fresh memory in pages of 4 KiB costs more than copying to it, so buffers that are too
+    small for a huge page of their own are cut from a mapping that has them.
+    """
+    pages = [size + -size % mmap.PAGESIZE if size >= _MAPPED_BYTES else 0 for size in sizes]
+    if sum(pages) < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return list(map(allocate, sizes))
+    mapping = mmap.mmap(-1, sum(pages) + -sum(pages) % _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE, 0, sum(pages) // _HUGE_PAGE * _HUGE_PAGE)
+    buffers, start = [], 0
+    for size, length in zip(sizes, pages, strict=True):
+        buffers.append(np.frombuffer(mapping, np.uint8, size, start) if length else allocate(size))
+        if length:
+            freeing = weakref.finalize(
+                buffers[-1], mapping.madvise, mmap.MADV_DONTNEED, start, length
+            )
+            freeing.atexit = False
+        start += length
+    return buffers
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -56,6 +81,7 @@ def cast_into(target: np.ndarray, source: np.ndarray, name: str) -> None:
 class Memory:
     """Bytes in host memory, read the way a `File` is."""
 
+    __slots__ = "__weakref__", "data"
     tier: Literal["host"] = "host"
 
     def __init__(self, data: np.ndarray) -> None:

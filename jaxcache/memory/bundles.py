@@ -1,10 +1,11 @@
 """Many small JAX arrays as one flat array, which moves in one transfer."""
 
+import dataclasses
 import functools
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxcache.memory.buffers import allocate
 from jaxcache.memory.jax_arrays import device_layout, has_whole_bytes
 from jaxcache.memory.moves import move
 from jaxcache.memory.stored import Stored
@@ -21,14 +21,15 @@ from jaxcache.memory.tiers import a_device, in_tier, is_host, outside_any_mesh
 # A JAX array cannot be a view, so a bundle and its parts are on the device together for a moment.
 # That is why a bundle is bounded, and why an array that fills the link by itself travels alone.
 _LARGEST_PART = 4 << 20
+_LARGEST_PART_ON_CPU = 16 << 10  # where a transfer is only a copy, and packing adds one
 _LARGEST_BUNDLE = 64 << 20
 
 
 class Bundle(NamedTuple):
     """Arrays of one dtype on one device, known by their positions in a list."""
 
-    members: list[int]
-    shapes: Any
+    members: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]
     dtype: np.dtype
     sharding: Sharding
     committed: bool
@@ -38,18 +39,8 @@ class Bundle(NamedTuple):
         """There XLA takes 7 ms to compile each slice, and NumPy makes it for nothing."""
         return a_device(self.sharding).platform == "cpu"
 
-    def join(self, arrays: Sequence[Any]) -> jax.Array:
-        """The flat array, on the host."""
-        parts, host = [arrays[i] for i in self.members], in_tier(self.sharding, "host")
-        if not self.is_on_cpu:
-            with outside_any_mesh():
-                return jax.device_put(_concatenate(*parts), host).block_until_ready()
-        flat = allocate(_bounds(self.shapes)[-1].stop * self.dtype.itemsize).view(self.dtype)
-        np.concatenate(list(map(np.asarray, parts)), axis=None, out=flat)
-        return jax.device_put(flat, host)
-
     def split(self, flat: jax.Array | Stored) -> Sequence[jax.Array]:
-        """Undoes `join`, from the host or the disk."""
+        """The arrays again, from their flat one on the host or the disk."""
         with outside_any_mesh(), jax.default_device(a_device(self.sharding)):
             if not self.is_on_cpu:
                 return _split(move([flat], ["device"])[0], self.shapes)
@@ -58,41 +49,82 @@ class Bundle(NamedTuple):
             return _copier(self.sharding if self.committed else None)(*parts)
 
 
-def choose_bundles(arrays: Sequence[Any]) -> list[Bundle]:
-    """The arrays that gain from moving together, and lose nothing by it."""
-    alike: defaultdict[Any, list[int]] = defaultdict(list)
-    for i, array in enumerate(arrays):
-        if isinstance(array, jax.Array):
-            alike[array.aval, array.sharding, array.committed].append(i)
-    filling: dict[Any, Bundle] = {}
-    room: dict[Any, int] = {}
-    bundles = []
-    for (aval, sharding, committed), members in alike.items():
-        nbytes = _bytes_if_it_fits(aval, sharding)
-        key, shape = (aval.dtype, sharding, committed), aval.shape
-        for i in members if nbytes else ():
-            if len(shape) > 1 and device_layout(arrays[i]) is not None:
+@dataclasses.dataclass(frozen=True)
+class _Kinds:
+    """What decides the bundles. Long lists of these compare much faster than they hash."""
+
+    avals: list[Any]
+    shardings: list[Sharding]
+    committed: list[bool]
+    positions: list[int]
+
+    def __hash__(self) -> int:
+        return hash((len(self.avals), *self.avals[:4]))
+
+
+def bundle_up(arrays: Sequence[Any]) -> Iterator[tuple[Bundle, jax.Array]]:
+    """Bundles of the arrays that gain from it, each with its flat array on the host."""
+    types = {kind for kind in set(map(type, arrays)) if issubclass(kind, jax.Array)}
+    own = [array for array in arrays if type(array) in types]
+    kinds = _Kinds(
+        [array.aval for array in own],
+        [array.sharding for array in own],
+        [array.committed for array in own],
+        [i for i, array in enumerate(arrays) if type(array) in types],
+    )
+    for bundle in _choose(kinds):
+        parts = [arrays[i] for i in bundle.members]
+        # Asking an array for its layout takes as long as all the rest, so on a CPU try first.
+        flat: Any = _join_on_cpu(bundle, parts) if bundle.is_on_cpu else None
+        if flat is None:
+            kept = [device_layout(part) is None for part in parts]
+            members, shapes = compress(bundle.members, kept), compress(bundle.shapes, kept)
+            bundle = bundle._replace(members=tuple(members), shapes=tuple(shapes))
+            if not (parts := list(compress(parts, kept))):
                 continue
-            if room.get(key, 0) < nbytes:
-                filling[key], room[key] = Bundle([], [], *key), _LARGEST_BUNDLE
-                bundles.append(filling[key])
-            room[key] -= nbytes
-            filling[key].members.append(i)
-            filling[key].shapes.append(shape)
-    return [b._replace(shapes=tuple(b.shapes)) for b in bundles if len(b.members) > 1]
+            with outside_any_mesh():
+                flat = _join_on_cpu(bundle, parts) if bundle.is_on_cpu else _concatenate(*parts)
+        yield bundle, jax.device_put(flat, in_tier(bundle.sharding, "host")).block_until_ready()
 
 
-@functools.lru_cache(4096)
-def _bytes_if_it_fits(aval: Any, sharding: Sharding) -> int:
-    if aval.weak_type or not has_whole_bytes(aval) or sharding.num_devices > 1 or is_host(sharding):
-        return 0
-    nbytes = aval.size * aval.dtype.itemsize
-    return nbytes if nbytes <= _LARGEST_PART else 0
+@functools.lru_cache(64)
+def _choose(kinds: _Kinds) -> list[Bundle]:
+    runs: defaultdict[Any, list[dict[int, Any]]] = defaultdict(list)
+    room: dict[Any, int] = {}
+    rows = zip(kinds.avals, kinds.shardings, kinds.committed, kinds.positions, strict=True)
+    for aval, sharding, committed, position in rows:
+        if aval.weak_type or not has_whole_bytes(aval) or sharding.num_devices > 1:
+            continue
+        key, nbytes = (aval.dtype, sharding, committed), aval.size * aval.dtype.itemsize
+        largest = _LARGEST_PART_ON_CPU if a_device(sharding).platform == "cpu" else _LARGEST_PART
+        if nbytes > largest or is_host(sharding):
+            continue
+        if room.get(key, 0) < nbytes:
+            runs[key].append({})
+            room[key] = _LARGEST_BUNDLE
+        runs[key][-1][position] = aval.shape
+        room[key] -= nbytes
+    return [
+        Bundle(tuple(run), tuple(run.values()), *key)
+        for key in runs
+        for run in runs[key]
+        if len(run) > 1
+    ]
+
+
+def _join_on_cpu(bundle: Bundle, parts: list[Any]) -> np.ndarray | None:
+    """None if a part is not row-major."""
+    # Python's buffer protocol has no format for bfloat16 and its kin, but NumPy needs none.
+    sources: Any = parts if bundle.dtype.isbuiltin == 1 else list(map(np.asarray, parts))
+    try:
+        return np.frombuffer(b"".join(sources), bundle.dtype)
+    except TypeError:
+        return None
 
 
 @functools.lru_cache(64)
 def _bounds(shapes: tuple[tuple[int, ...], ...]) -> list[slice]:
-    ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
+    ends = list(accumulate(map(math.prod, shapes), initial=0))
     return list(map(slice, ends, ends[1:]))
 
 

@@ -12,7 +12,7 @@ from jaxcache.memory.frameworks import framework_of, frameworks
 from jaxcache.memory.regions import is_strided, view_of
 from jaxcache.memory.snapshots import restore, snapshot
 from jaxcache.memory.spill import Directory
-from jaxcache.memory.stored import Origin, Stored, Tier
+from jaxcache.memory.stored import UNNAMED, Origin, Stored, Tier
 from jaxcache.memory.tiers import target_sharding, tier_of
 from jaxcache.memory.transfers import load, put, transfer
 
@@ -71,7 +71,7 @@ def fetch(
         view = view_of(array)
         if view is not array and view.origin == destination:
             return array
-        return dataclasses.replace(view, name=name(i)) if view.name == Stored.name else view
+        return dataclasses.replace(view, name=name(i)) if view.name == UNNAMED else view
 
     def convert(part: list[Stored]) -> list[Any]:
         if destination.framework is None:

@@ -8,7 +8,6 @@ from typing import Any, Literal, Protocol, Self
 
 import jax
 import numpy as np
-from jax.extend.core import primitives
 from jax.sharding import NamedSharding, Sharding
 
 from jaxcache.memory.buffers import allocate, as_bytes, cast_into
@@ -16,6 +15,7 @@ from jaxcache.memory.layout import Layout
 
 Tier = Literal["device", "host", "disk"]
 
+UNNAMED = "an array"
 # Larger arrays are read in pieces, by several threads.
 PIECE_BYTES = 4 << 20
 # Casts go through a scratch buffer this large, which stays in the processor's cache.
@@ -49,18 +49,8 @@ class Origin:
             sharding = sharding.update(spec=jax.P(*spec, *tuple(sharding.spec)[1:]))
         return dataclasses.replace(self, sharding=sharding, device_layout=None)
 
-    def restore(self, array: jax.Array) -> jax.Array:
-        """Gives `array`, made from the stored bytes, its original type."""
-        if self.key_dtype is not None:
-            return jax.random.wrap_key_data(array, dtype=self.key_dtype)
-        if self.weak_type:
-            return primitives.convert_element_type_p.bind(
-                array, new_dtype=array.dtype, weak_type=True, sharding=None
-            )
-        return array
 
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
 class Stored:
     """An array in a file, or a NumPy or torch array parked on the host. It is read when needed.
 
@@ -76,7 +66,7 @@ class Stored:
     encoding: np.dtype
     origin: Origin = Origin()
     strides: tuple[int, ...] | None = None  # in bytes of `storage`; None for row-major
-    name: str = "an array"
+    name: str = UNNAMED
 
     @property
     def tier(self) -> Tier:

@@ -1,6 +1,7 @@
 """Which tier an array lies in, and what it takes there."""
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -49,6 +50,7 @@ def a_device(sharding: Sharding) -> Any:
     return next(iter(sharding.addressable_devices))
 
 
+@functools.lru_cache(256)
 def in_tier(sharding: Sharding, tier: Tier) -> Sharding:
     """`sharding` in its devices' own memory, or in their host's."""
     if tier == "device":

@@ -1,7 +1,7 @@
 """Putting JAX arrays, and stored ones, on devices and their hosts."""
 
-import dataclasses
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,18 +9,26 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.layout import Format
+from jax.extend.core import primitives
 from jax.sharding import Sharding
 
-from jaxcache.memory.buffers import allocate_each
-from jaxcache.memory.jax_arrays import device_layout, is_key, is_plain, origin_of, values_of
-from jaxcache.memory.numpy_arrays import NUMPY
-from jaxcache.memory.stored import Stored, Tier, is_split, local_shards
-from jaxcache.memory.threads import run_reads
-from jaxcache.memory.tiers import a_device, default_sharding, is_host, target_sharding
+from jaxcache.memory.buffers import Memory, allocate_each, as_bytes
+from jaxcache.memory.frameworks import Span
+from jaxcache.memory.jax_arrays import device_layout, is_key, is_plain
+from jaxcache.memory.stored import Origin, Stored, Tier, is_split, local_shards
+from jaxcache.memory.threads import read_spans, run_reads
+from jaxcache.memory.tiers import (
+    a_device,
+    default_sharding,
+    is_host,
+    outside_any_mesh,
+    target_sharding,
+)
 
 # Up to this size a transfer costs mostly its overhead.
-SMALL_BYTES = 1 << 20
-# `device_put` takes 15 µs an array, and a compiled copy 2 µs, after 250 µs to compile.
+SMALL_BYTES = 512 << 10
+# `device_put` takes 15 µs an array, and a compiled copy 2 µs. So a list of shapes is compiled once
+# it has brought this many arrays, in one call or in several.
 _WORTH_COMPILING = 32
 # Stored arrays are read this much at a time, while the ones before are on their way.
 _WAVE_BYTES = 128 << 20
@@ -29,7 +37,7 @@ _WAVE_BYTES = 128 << 20
 def transfer(arrays: Sequence[Any], tier: Tier, default: Sharding | None = None) -> list[Any]:
     """JAX arrays in `tier` of the devices that they are on, or of `default` if uncommitted.
 
-    Those that lie in the other tier keep nothing in common with their source.
+    One that goes to the host keeps nothing in common with its source.
     """
     groups: defaultdict[Any, list[int]] = defaultdict(list)
     for i, array in enumerate(arrays):
@@ -71,37 +79,52 @@ def load(
         buffers = dict(zip(wave, allocate_each(sizes), strict=True))
         run_reads([read for i in wave for read in sources[i].reads(buffers[i])], sum(sizes))
         jax.block_until_ready(in_flight)
-        in_flight = [adopt(sources[i], buffers[i], shardings[i]) for i in wave]
+        in_flight = adopt([(sources[i], buffers[i], shardings[i]) for i in wave])
         results += in_flight
         on_moved(sum(sizes))
     return results
 
 
-def adopt(source: Stored, buffer: np.ndarray, sharding: Sharding | None) -> jax.Array:
-    """`buffer`, which `source` was read into, as a JAX array. On CPU it shares that memory."""
-    origin, values = source.origin, source.view(buffer)
-    array: Any
-    if origin.sharding is not None and is_split(origin.sharding):
-        holders = local_shards(origin.sharding, source.shape)
+def adopt(reads: Sequence[tuple[Stored, np.ndarray, Sharding | None]]) -> list[Any]:
+    """Each buffer, which a `Stored` was read into, as a JAX array. On CPU it shares that memory."""
+    values, targets = [], []
+    for source, buffer, sharding in reads:
+        origin = source.origin
+        if sharding is None and origin.device_layout is not None:
+            sharding = default_sharding()
+        values.append(_assemble(source, source.view(buffer), sharding))
+        targets.append(_with_layout(sharding, origin.device_layout))
+    arrays = jax.device_put(values, targets)
+    return [_restore(read[0].origin, x) for read, x in zip(reads, arrays, strict=True)]
+
+
+def _restore(origin: Origin, array: jax.Array) -> jax.Array:
+    """Gives `array`, made from the stored bytes, its original type."""
+    if origin.key_dtype is not None:
+        return jax.random.wrap_key_data(array, dtype=origin.key_dtype)
+    if not origin.weak_type:
+        return array
+    with outside_any_mesh():
+        weak = primitives.convert_element_type_p.bind(
+            array, new_dtype=array.dtype, weak_type=True, sharding=None
+        )
+    return jax.device_put(weak, array.sharding) if is_host(array.sharding) else weak
+
+
+def _assemble(source: Stored, values: np.ndarray, sharding: Sharding | None) -> Any:
+    """`values`, in a form that `device_put` takes without asking other processes for theirs."""
+    home = source.origin.sharding
+    if home is not None and is_split(home):
         shards = [
             jax.device_put(shard, device)
-            for shard, devices in zip(values, holders, strict=True)
+            for shard, devices in zip(values, local_shards(home, source.shape), strict=True)
             for device in devices
         ]
         shape = (*source.shape, *source.encoding.shape)
-        array = jax.make_array_from_single_device_arrays(shape, origin.sharding, shards)
-    elif sharding is not None and not sharding.is_fully_addressable:
-        # `device_put` would first compare the values of all processes.
-        array = jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
-    elif origin.key_dtype is not None or origin.weak_type:
-        array = jax.numpy.array(values)
-    else:
-        array = values
-    if sharding is None and origin.device_layout is not None:
-        sharding = default_sharding()
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return origin.restore(jax.device_put(array, _with_layout(sharding, origin.device_layout)))
-    return jax.device_put(origin.restore(array), _with_layout(sharding, origin.device_layout))
+        return jax.make_array_from_single_device_arrays(shape, home, shards)
+    if sharding is not None and not sharding.is_fully_addressable:
+        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+    return values
 
 
 def as_jax_reads_it(array: Stored) -> Stored:
@@ -123,17 +146,18 @@ def _copy(arrays: list[Any], target: Sharding) -> list[Any]:
     for i, array in enumerate(arrays):
         if not (is_local and is_plain(array)):
             rest.append(i)
-        elif array.nbytes <= SMALL_BYTES:
+        elif array.aval.size * array.dtype.itemsize <= SMALL_BYTES:
             small.append(i)
         else:
-            # XLA's CPU client copies in one thread, into pages of 4 KiB that each fault.
-            (large if on_cpu and target.num_devices == 1 else rest).append(i)
-    if len(small) < _WORTH_COMPILING or not jax.sharding.get_abstract_mesh().empty:
+            (large if on_cpu and target.num_devices == 1 and not array.weak_type else rest).append(
+                i
+            )
+    if not _is_worth_compiling([arrays[i] for i in small], target):
         small, rest = [], rest + small
     copies = [
         *(_copier(target)(*[arrays[i] for i in small]) if small else ()),
-        *load([_in_place(arrays[i]) for i in large], [target] * len(large)),
-        *put([arrays[i] for i in rest], target),
+        *(_copy_on_cpu([arrays[i] for i in large], target) if large else ()),
+        *(put([arrays[i] for i in rest], target) if rest else ()),
     ]
     if on_cpu and is_host(target):  # A source may share its memory with a NumPy array.
         jax.block_until_ready(copies)
@@ -141,6 +165,17 @@ def _copy(arrays: list[Any], target: Sharding) -> list[Any]:
     for i, copy in zip((*small, *large, *rest), copies, strict=True):
         results[i] = copy
     return results
+
+
+def _is_worth_compiling(arrays: list[Any], target: Sharding) -> bool:
+    if not jax.sharding.get_abstract_mesh().empty:  # under which jit takes only arrays on that mesh
+        return False
+    return len(arrays) * next(_calls(tuple([x.aval for x in arrays]), target)) >= _WORTH_COMPILING
+
+
+@functools.lru_cache(256)
+def _calls(avals: tuple[Any, ...], target: Sharding) -> Iterator[int]:
+    return itertools.count(1)
 
 
 @functools.lru_cache(64)
@@ -153,8 +188,16 @@ def _copier(target: Sharding) -> Callable[..., Any]:
     return jax.jit(copy_arrays, out_shardings=target)
 
 
-def _in_place(array: jax.Array) -> Stored:
-    return dataclasses.replace(NUMPY.describe(values_of(array)), origin=origin_of(array))
+def _copy_on_cpu(arrays: list[Any], target: Sharding) -> list[Any]:
+    """XLA's CPU client would copy in one thread, into pages of 4 KiB that each fault."""
+    views = list(map(np.asarray, arrays))
+    if is_host(target):
+        buffers = allocate_each([view.nbytes for view in views])
+        read_spans([Span(Memory(as_bytes(view)), 0, view.nbytes) for view in views], buffers)
+        pairs = zip(views, buffers, strict=True)
+        views = [buffer.view(view.dtype).reshape(view.shape) for view, buffer in pairs]
+    # The way back is no copy at all: XLA never writes to memory that two arrays share.
+    return jax.device_put(views, target)
 
 
 def _with_layout(sharding: Sharding | None, layout: Any) -> Any:

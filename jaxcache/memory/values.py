@@ -7,7 +7,7 @@ from typing import Any, Literal, final
 
 import jax
 
-from jaxcache.memory.bundles import Bundle, choose_bundles
+from jaxcache.memory.bundles import Bundle, bundle_up
 from jaxcache.memory.moves import destination_of, fetch, move, park
 from jaxcache.memory.report import report
 from jaxcache.memory.spill import Directory
@@ -70,9 +70,11 @@ def pack(value: Any, to: Parking = "host", *, directory: Directory = None) -> Pa
 def pack_for(destination: Origin | None, value: Any, to: Parking, directory: Directory) -> Packed:
     check_parking(to)
     arrays, structure = movable(value)
-    bundles = choose_bundles(arrays)
+    bundles, flats = [], []
+    for bundle, flat in bundle_up(arrays):
+        bundles.append(bundle)
+        flats += move([flat], [to], directory=directory)
     loose = sorted(set(range(len(arrays))).difference(*(bundle.members for bundle in bundles)))
-    flats = [move([bundle.join(arrays)], [to], directory=directory)[0] for bundle in bundles]
     rest = [arrays[i] for i in loose]
     parked = park(rest, to, directory=directory, share_below=math.inf, destination=destination)
     return Packed(structure, bundles, flats, loose, parked)

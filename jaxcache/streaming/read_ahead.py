@@ -162,9 +162,8 @@ def _adopt(part: Stored, buffer: np.ndarray) -> Any:
     origin = dataclasses.replace(part.origin, device_layout=None)
     if origin.key_dtype is None and (origin.sharding is None or origin.sharding.num_devices == 1):
         return part.view(buffer)  # an executable takes NumPy arrays faster than `device_put` does
-    return adopt(
-        dataclasses.replace(part, origin=origin), buffer, origin.sharding
-    ).block_until_ready()
+    read = dataclasses.replace(part, origin=origin), buffer, origin.sharding
+    return adopt([read])[0].block_until_ready()
 
 
 def _from_host(request: Request, shape: tuple[int, ...]) -> jax.Array:

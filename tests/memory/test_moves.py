@@ -73,6 +73,23 @@ def test_a_snapshot_survives_donation_of_its_source(tier):
     np.testing.assert_array_equal(jc.onload(parked), np.arange(1000.0))
 
 
+def test_a_weak_type_survives_every_tier():
+    value = [jnp.asarray(2.0), jnp.full(1 << 20, 2.0)]
+    for tier in "disk", "host", "disk", "host":
+        value = jc.offload(value, tier)
+        assert jc.report(value).device_bytes == 0
+    assert [(x.weak_type, x.max()) for x in jc.onload(value)] == [(True, 2)] * 2
+
+
+def test_a_large_array_and_its_snapshot_can_each_be_donated():
+    parked = jc.offload(jnp.ones(1 << 20))
+    kept, spent = jc.onload(parked), jc.onload(parked)
+    assert jax.jit(lambda x: x + 1, donate_argnums=0)(spent)[0] == 2
+    assert jc.onload(parked)[0] == 1
+    assert jc.onload(jc.stream(lambda x: x + 2, donate_argnums=0)(parked))[0] == 3
+    assert kept[0] == 1
+
+
 def test_between_host_and_disk():
     parked = jc.offload(jc.offload(jc.offload(jnp.arange(4.0)), to="disk"), to="host")
     assert parked.sharding.memory_kind == "pinned_host"

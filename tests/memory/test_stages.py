@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +27,7 @@ def on_device():
 
 @each_tier
 def test_the_device_holds_only_the_stages_in_use_or_prefetched(tier):
+    gc.collect()
     before, stages = on_device(), three(tier)
 
     def held():
