@@ -12,7 +12,7 @@ import torch
 
 from interop.tensors import cuda
 from interop.tensors.dtypes import is_narrow, numpy_dtype, torch_dtype
-from jaxcache.memory.buffers import allocate
+from jaxcache.memory.buffers import allocate, in_huge_pages
 from jaxcache.memory.frameworks import Span
 from jaxcache.memory.layout import Layout
 from jaxcache.memory.snapshots import row_major
@@ -97,7 +97,7 @@ class Torch:
         with torch.inference_mode(False):
             buffers = [torch.empty(s.nbytes, dtype=torch.uint8, device=device) for s in spans]
         if device.type == "cpu":
-            read_spans(spans, [buffer.numpy() for buffer in buffers])
+            read_spans(spans, [in_huge_pages(buffer.numpy()) for buffer in buffers])
         elif device.type == "cuda":
             cuda.upload(spans, buffers, device)
         else:

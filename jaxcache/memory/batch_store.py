@@ -18,6 +18,14 @@ from jaxcache.memory.values import Parking, movable, onload_to
 from jaxcache.memory.walk import flatten
 
 
+class _Charge(weakref.ref[Any]):
+    """Host memory that is taken for as long as a block lives."""
+
+    __slots__ = "key", "nbytes"
+    key: int
+    nbytes: int
+
+
 class BatchStore:
     """Offloads values, to the host while what it has put there is within `host_bytes`."""
 
@@ -25,7 +33,8 @@ class BatchStore:
         self._room = host_bytes
         self._destination = destination
         self._directory = directory
-        self._on_host: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._on_host: dict[int, _Charge] = {}
+        self._refund = self._refund_charge  # bound once: there may be a million charges
         # By the id of a caller's array: that array and its latest snapshot. It holds neither.
         self._seen: dict[int, tuple[weakref.ref[Any], weakref.ref[Any]]] = {}
 
@@ -76,11 +85,12 @@ class BatchStore:
         if (key := id(block)) not in self._on_host:
             nbytes = len(block.data) if isinstance(block, Memory) else measure([block]).host_bytes
             self._room -= nbytes
-            self._on_host[key] = weakref.KeyedRef(block, self._refund, key), nbytes
+            self._on_host[key] = charge = _Charge(block, self._refund)
+            charge.key, charge.nbytes = key, nbytes
 
-    def _refund(self, reference: Any) -> None:
-        nbytes = self._on_host.pop(reference.key)[1]
-        self._room += nbytes
+    def _refund_charge(self, charge: _Charge) -> None:
+        del self._on_host[charge.key]
+        self._room += charge.nbytes
 
     def _remember(self, array: Any, parked: Any) -> None:
         source = weakref.KeyedRef(array, self._forget, id(array))

@@ -1,6 +1,8 @@
 """Host memory as bytes: buffers that JAX adopts without a copy, and checked casts."""
 
 import contextlib
+import ctypes
+import functools
 import mmap
 import weakref
 from collections.abc import Sequence
@@ -49,6 +51,20 @@ def allocate_each(sizes: Sequence[int]) -> list[np.ndarray]:
             freeing.atexit = False
         start += length
     return buffers
+
+
+def in_huge_pages(buffer: np.ndarray) -> np.ndarray:
+    """Asks for huge pages under `buffer`, which is untouched. NumPy does so for its own memory."""
+    if len(buffer) >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        pages = buffer[-buffer.ctypes.data % mmap.PAGESIZE :]
+        address, length = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages))
+        _libc().madvise(address, length, mmap.MADV_HUGEPAGE)
+    return buffer
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, MutableMapping
+from concurrent.futures import Future
 from typing import Any, final
 
 from rpds import HashTrieMap
@@ -18,7 +19,7 @@ from jaxcache.memory.progress import batches_bar
 from jaxcache.memory.report import Report, report
 from jaxcache.memory.sizes import Size, parse_size
 from jaxcache.memory.spill import Directory
-from jaxcache.memory.threads import Ahead
+from jaxcache.memory.threads import Prefetcher
 from jaxcache.memory.values import Parking, check_parking
 from jaxcache.memory.walk import Holder, flatten
 
@@ -199,12 +200,9 @@ def _in_turn(fetch: Callable[[int], Any], count: int, depth: int) -> Generator[A
     if not depth:
         yield from map(fetch, range(count))
         return
-    pending: collections.deque[Ahead[Any]] = collections.deque()
-    try:
+    pending: collections.deque[Future[Any]] = collections.deque()
+    with contextlib.closing(Prefetcher()) as prefetcher:
         for index in range(count):
             for upcoming in range(index + len(pending), min(index + depth + 1, count)):
-                pending.append(Ahead(functools.partial(fetch, upcoming)))
+                pending.append(prefetcher.submit(functools.partial(fetch, upcoming)))
             yield pending.popleft().result()
-    finally:
-        for ahead in pending:
-            ahead.wait()

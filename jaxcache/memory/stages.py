@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Protocol, Self, final
 
 import jax
@@ -14,7 +15,7 @@ from jaxcache.memory.regions import sharing
 from jaxcache.memory.report import report
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Origin
-from jaxcache.memory.threads import Ahead
+from jaxcache.memory.threads import Prefetcher
 from jaxcache.memory.values import Packed, Parking, check_parking, movable, onload_to, pack_for
 from jaxcache.memory.walk import Holder
 
@@ -87,7 +88,8 @@ class Stages(Holder):
         self._present: set[Part] = set()
         self._users: Counter[Part] = Counter()  # the open blocks that use each part
         self._awaited: Counter[Part] = Counter()  # and those that prefetch it
-        self._ahead: dict[Part, Ahead[Any]] = {}
+        self._ahead: dict[Part, Future[Any]] = {}
+        self._prefetcher = Prefetcher()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -126,12 +128,14 @@ class Stages(Holder):
                 raise RuntimeError("a stage is in use: close after its block")
             if not self._closed:
                 self._drop_unwanted()
+                self._prefetcher.close()
                 self._cargo.close()
                 self._closed = True
 
     def contents(self) -> Any:
         with self._lock:
-            return self._cargo.contents(), [ahead.peek() for ahead in self._ahead.values()]
+            fetched = [future.result() for future in self._ahead.values() if not future.exception()]
+            return self._cargo.contents(), fetched
 
     def __repr__(self) -> str:
         return f"Stages{self.names}\n{report(self)}"
@@ -154,11 +158,12 @@ class Stages(Holder):
                 self._present.add(part)
         for part in awaited:
             if part not in self._present and part not in self._ahead:
-                self._ahead[part] = Ahead(part.fetch)
+                self._ahead[part] = self._prefetcher.submit(part.fetch)
 
     def _drop_unwanted(self) -> None:
         for part in set(self._ahead).difference(self._users, self._awaited):
-            self._ahead.pop(part).wait()
+            if not (future := self._ahead.pop(part)).cancel():
+                future.exception()  # waits, so that its memory is free before more is taken
 
     def _leave(self, part: Part) -> None:
         part.leave()

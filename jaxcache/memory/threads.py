@@ -4,9 +4,10 @@ import contextlib
 import functools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _READERS = min(max(os.cpu_count() or 1, 2), 8)
+_IDLE_SECONDS = 0.05
 
 
 def reader_pool() -> ThreadPoolExecutor:
@@ -80,30 +82,48 @@ def with_current_settings(fn: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-class Ahead(Generic[R]):
-    """A call in a thread of its own, which ends with it whether or not anyone waits."""
+class Prefetcher:
+    """Makes calls in order, in a thread that ends soon after them even if nobody closes it."""
 
-    def __init__(self, fn: Callable[[], R]) -> None:
-        self._future: Future[R] = Future()
-        arguments = with_current_settings(fn), self._future
-        self._thread = threading.Thread(target=_settle, args=arguments, name="jaxcache-prefetch")
-        self._thread.start()
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._calls: deque[tuple[Future[Any], Callable[[], Any]] | None] = deque()
+        self._thread: threading.Thread | None = None
 
-    def wait(self) -> None:
-        self._thread.join()
+    def submit(self, fn: Callable[[], R]) -> Future[R]:
+        future: Future[R] = Future()
+        with self._changed:
+            self._calls.append((future, with_current_settings(fn)))
+            self._changed.notify()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, name="jaxcache-prefetch")
+                self._thread.start()
+        return future
 
-    def peek(self) -> R | None:
-        """What the call returns, or None if it fails."""
-        return None if self._future.exception() else self._future.result()
+    def close(self) -> None:
+        """Drops the calls that have not begun, and waits for the thread to end."""
+        with self._changed:
+            thread = self._thread
+            self._calls = deque([None] if thread else [])
+            self._changed.notify()
+        # The garbage collector may close an abandoned loop from any thread, this one too.
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
 
-    def result(self) -> R:
-        """What the call returned. What it raised is raised here."""
-        self.wait()
-        return self._future.result()
+    def _work(self) -> None:
+        while self._make_next_call():
+            pass
 
-
-def _settle(fn: Callable[[], Any], future: Future[Any]) -> None:
-    try:
-        future.set_result(fn())
-    except BaseException as error:
-        future.set_exception(error)
+    def _make_next_call(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._calls, _IDLE_SECONDS)
+            if not self._calls or (call := self._calls.popleft()) is None:
+                self._thread = None
+                return False
+        future, fn = call
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(fn())
+            except BaseException as error:
+                future.set_exception(error)
+        return True
