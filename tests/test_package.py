@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -21,3 +22,12 @@ def test_importing_loads_no_heavy_library():
 )
 def test_the_examples_in_the_docs_run(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+
+
+@llamas.needs_hub
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
+def test_the_notebooks_run(path, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+    assert any("image/png" in output.get("data", ()) for c in cells for output in c["outputs"])
+    exec("\n".join("".join(cell["source"]) for cell in cells), {})

@@ -19,6 +19,7 @@ from jaxcache.memory.spill import Directory
 from jaxcache.memory.stages import by_owners
 from jaxcache.memory.stored import Origin, Stored
 from jaxcache.memory.values import Parking, check_parking
+from jaxcache.memory.walk import Holder
 
 _ON_CPU = Origin(TORCH, CPU)
 
@@ -68,11 +69,15 @@ class _Parked(NamedTuple):
     stored: list[Stored]
 
 
-class _Fetched(NamedTuple):
+@dataclasses.dataclass
+class _Fetched(Holder):
     source: _Parked
     versions: list[int]
     copies: list[torch.Tensor]
     changes: list[Callable[[], bool]]
+
+    def contents(self) -> Any:
+        return self.copies
 
 
 class _Modules:
@@ -208,7 +213,7 @@ class _Part:
         self._parked, self._bindings, self._present = _Parked([], []), [], None
 
     def contents(self) -> Any:
-        return self._parked.stored, self._present and self._present.copies
+        return self._parked.stored, self._present
 
     def _current(self) -> list[torch.Tensor]:
         """The part's tensors that the modules still have, and new ones of its own stage."""

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import gc
 
 import numpy as np
@@ -69,6 +70,7 @@ def test_ties_hold_across_stages(tier, device):
     assert getattr(jc.report(stages), f"{tier}_bytes") == 100
     with stages.use("in", prefetch="out"):
         embed.weight.data.fill_(2)
+        assert sum(dataclasses.astuple(jc.report(stages))) == 200
     with stages.use("out"):
         assert head.weight is embed.weight
         assert (head.weight.device.type, head.weight.sum()) == (device, 40)
