@@ -1,9 +1,11 @@
 """Nested values from torch to JAX and back."""
 
 import dataclasses
+import types
 from typing import Any
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -13,12 +15,14 @@ from interop.tensors.framework import CPU, TORCH, copyable, layout_of
 from jaxcache.memory import jax_arrays
 from jaxcache.memory.buffers import ALIGNMENT, cast_into
 from jaxcache.memory.moves import fetch
-from jaxcache.memory.regions import is_strided, view_of
+from jaxcache.memory.regions import first_aliases, is_strided, view_of
 from jaxcache.memory.stored import Origin, Stored
 from jaxcache.memory.tiers import a_device, is_host
 from jaxcache.memory.transfers import load
 from jaxcache.memory.values import movable
 from jaxcache.memory.walk import flatten
+
+_GPU_ALIGNMENT = 16  # XLA refuses an argument with less, but only when it runs
 
 
 def to_jax(value: Any, dtype: Any = None, copy: bool = True) -> Any:
@@ -35,32 +39,26 @@ def to_jax(value: Any, dtype: Any = None, copy: bool = True) -> Any:
     """
     wanted = _float_dtype(dtype)
     arrays, structure = movable(value)
-    first: dict[Any, int] = {}
-    leaders, results, unread = [], {}, {}
-    # Uncommitted, so that a function on another device can take them.
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        for i, array in enumerate(arrays):
-            view = None if isinstance(array, jax.Array) else view_of(array)
-            leaders.append(first.setdefault(view.key if view and view.size else i, i))
-            if leaders[i] != i:
-                continue
-            name = structure.name(i)
-            source = array.dtype if view is None else view.dtype
-            target = _jax_dtype(source, wanted, name)
+    leaders, results, unread = first_aliases(arrays), {}, {}
+    for i in dict.fromkeys(leaders):
+        array, name = arrays[i], structure.name(i)
+        source = array.dtype if isinstance(array, jax.Array) else view_of(array).dtype
+        target = _jax_dtype(source, wanted, name)
+        with jax.default_device(_home(array)):
             if not copy:
                 results[i] = _shared_with_jax(array, source, target, name)
-            elif view is None and target == source:
+            elif isinstance(array, jax.Array) and target == source:
                 results[i] = jax_arrays.duplicate(array)
+            elif isinstance(array, jax.Array):
+                cast = dataclasses.replace(jax_arrays.read_out(array).astype(target), name=name)
+                results[i] = load([cast], [array.sharding if array.committed else None])[0]
             elif isinstance(array, torch.Tensor) and _is_for_torch(array, source, target):
                 results[i] = _from_tensor(_converted(array, target, name))
             else:
-                stored = jax_arrays.read_out(array) if view is None else view
-                stored = stored if target == source else stored.astype(target)
-                unread[i] = dataclasses.replace(stored, name=name)
-        sources = list(unread.values())
-        results.update(
-            zip(unread, load(sources, [s.origin.sharding for s in sources]), strict=True)
-        )
+                unread[i] = dataclasses.replace(view_of(array), dtype=target, name=name)
+    with jax.default_device(_home(None)):
+        shardings = [stored.origin.sharding for stored in unread.values()]
+        results.update(zip(unread, load(list(unread.values()), shardings), strict=True))
     return structure.build([results[leader] for leader in leaders])
 
 
@@ -78,20 +76,35 @@ def to_torch(value: Any, like: Any = None, copy: bool = True) -> Any:
     """
     arrays, structure = movable(value)
     patterns, pattern_structure = flatten(like, check=False)
+    # A tied array has several paths, on either side.
+    likes = {structure.find(path): j for j, path in enumerate(pattern_structure.paths)}
     results, matched = [], False
     for i, array in enumerate(arrays):
         name = structure.name(i)
-        tensor, is_own = _as_tensor(array, name, copy)
-        if (found := pattern_structure.find(structure.paths[i])) is not None:
-            conformed, matched = _like(tensor, patterns[found], name), True
-            if conformed.data_ptr() != tensor.data_ptr():
+        borrowed, is_own = _as_tensor(array, name, copy)
+        tensor, found = borrowed, pattern_structure.find(structure.paths[i])
+        if (found := likes.get(i) if found is None else found) is not None:
+            tensor, matched = _like(borrowed, patterns[found], name), True
+            if tensor.data_ptr() != borrowed.data_ptr():
                 _refuse_unless(copy, name, "it must change to match `like`")
                 is_own = True
-            tensor = conformed
         results.append(tensor if is_own or not copy else TORCH.compact(tensor))
+        if copy and borrowed.is_cuda:  # JAX may reuse the memory as soon as it is let go of.
+            torch.cuda.current_stream(borrowed.device).synchronize()
     if like is not None and arrays and not matched:
         raise ValueError(f"`like` has no tensor at {structure.name(0)}, nor at any other path")
     return structure.build(results)
+
+
+def _home(array: Any) -> Any:
+    """The device for an uncommitted result, which a function on another device can then take."""
+    if isinstance(array, jax.Array):
+        return a_device(array.sharding)
+    return jax.local_devices(backend="cpu" if _jax_has("cpu") else None)[0]
+
+
+def _jax_has(platform: str) -> bool:
+    return platform in jax.extend.backend.backends()
 
 
 def _float_dtype(dtype: Any) -> np.dtype | None:
@@ -123,7 +136,9 @@ def _is_for_torch(tensor: torch.Tensor, source: np.dtype, target: np.dtype) -> b
     """Whether torch should make the copy. A plain one on the CPU is faster in fresh huge pages."""
     if torch_dtype(target) is None:
         return False
-    return tensor.is_cuda or (tensor.is_cpu and (target != source or not tensor.is_contiguous()))
+    if tensor.is_cuda:
+        return _jax_has("cuda")
+    return tensor.is_cpu and (target != source or not tensor.is_contiguous())
 
 
 def _converted(tensor: torch.Tensor, dtype: np.dtype, name: str) -> torch.Tensor:
@@ -153,11 +168,11 @@ _COMPARABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch
 
 
 def _from_tensor(tensor: torch.Tensor) -> jax.Array:
-    """A new, row-major tensor as a JAX array, which takes over its memory."""
+    """A new, row-major tensor as a JAX array."""
     if is_narrow(dtype := numpy_dtype(tensor.dtype)):
         return _from_tensor(tensor.view(torch.int8)).astype(dtype)
-    if tensor.is_cuda:
-        return jax.dlpack.from_dlpack(tensor)
+    if tensor.is_cuda:  # In torch's memory it could be reused before JAX's work on it is done.
+        return jax_arrays.duplicate(_by_dlpack(tensor))
     data = tensor.reshape(-1).view(torch.uint8).numpy()
     return jax.device_put(data.view(dtype).reshape(tensor.shape))
 
@@ -175,12 +190,21 @@ def _shared_with_jax(array: Any, source: Any, target: Any, name: str) -> jax.Arr
         return result
     _refuse_unless(not (array.is_conj() or array.is_neg()), name, "torch negates it as it reads")
     _refuse_unless(layout_of(array).is_dense, name, "it is expanded or has gaps")
-    if array.is_cpu:  # JAX takes pinned memory for a GPU's
-        array = torch.from_dlpack(array.detach())
-    result = jax.dlpack.from_dlpack(array.detach())
-    is_shared = not array.numel() or result.unsafe_buffer_pointer() == array.data_ptr()
-    _refuse_unless(is_shared, name, "it does not start at an aligned address")
-    return result
+    alignment = ALIGNMENT if array.is_cpu else _GPU_ALIGNMENT
+    _refuse_unless(
+        array.data_ptr() % alignment == 0, name, f"it is not aligned to {alignment} bytes"
+    )
+    _refuse_unless(_jax_has(array.device.type), name, f"JAX has no {array.device.type} backend")
+    return _by_dlpack(array.detach())
+
+
+def _by_dlpack(tensor: torch.Tensor) -> jax.Array:
+    if tensor.is_cuda:
+        with torch.cuda.device(tensor.device):  # torch exports from its current device only
+            return jax.dlpack.from_dlpack(tensor)
+    # torch calls pinned memory a GPU's, and JAX could not compute on the result.
+    on_cpu = types.SimpleNamespace(__dlpack__=tensor.__dlpack__, __dlpack_device__=lambda: (1, 0))
+    return jax.dlpack.from_dlpack(on_cpu)
 
 
 def _as_tensor(array: Any, name: str, copy: bool) -> tuple[torch.Tensor, bool]:
@@ -198,6 +222,7 @@ def _as_tensor(array: Any, name: str, copy: bool) -> tuple[torch.Tensor, bool]:
         ):
             if is_narrow(array.dtype):
                 _refuse_unless(copy, name, f"JAX packs {array.dtype}")
+                array = jax.device_put(array, array.sharding)  # or the cast may run elsewhere
                 return torch.from_dlpack(array.astype(jnp.int8)).view(
                     torch_dtype(array.dtype)
                 ), True

@@ -10,6 +10,7 @@ import torch
 
 from jaxcache.memory.buffers import Memory, allocate
 from jaxcache.memory.frameworks import Span
+from jaxcache.memory.sizes import format_size
 from jaxcache.memory.threads import read_spans
 
 # torch's own pinned memory is rounded up to a power of two, and never returns to the system.
@@ -25,7 +26,11 @@ def pinned(nbytes: int) -> np.ndarray:
     # Whole pages are pinned, and no page may be pinned twice.
     pages = allocate(nbytes + -nbytes % mmap.PAGESIZE, mmap.PAGESIZE)
     runtime, address = torch.cuda.cudart(), pages.ctypes.data
-    torch.cuda.check_error(runtime.cudaHostRegister(address, len(pages), _PORTABLE))
+    if (
+        status := runtime.cudaHostRegister(address, len(pages), _PORTABLE)
+    ) != runtime.cudaError.success:
+        reason = runtime.cudaGetErrorString(status)
+        raise MemoryError(f"cannot pin {format_size(nbytes)} more ({reason}): offload to 'disk'")
     weakref.finalize(pages.base, runtime.cudaHostUnregister, address).atexit = False
     return pages[:nbytes]
 

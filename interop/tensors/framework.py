@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -12,8 +13,9 @@ import torch
 
 from interop.tensors import cuda
 from interop.tensors.dtypes import is_narrow, numpy_dtype, torch_dtype
+from interop.tensors.stand_ins import make_absent
 from jaxcache.memory.buffers import allocate, in_huge_pages
-from jaxcache.memory.frameworks import Span
+from jaxcache.memory.frameworks import Span, Window
 from jaxcache.memory.layout import Layout
 from jaxcache.memory.snapshots import row_major
 from jaxcache.memory.stored import Origin, Stored, Tier
@@ -47,8 +49,6 @@ class Torch:
         return torch.empty(0, device=to).device  # with its index
 
     def refusal(self, tensor: torch.Tensor) -> str | None:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            return f"a {type(tensor).__name__}, a subclass of Tensor"
         if tensor.is_meta:
             return "a meta tensor"
         if tensor.is_nested:
@@ -57,6 +57,8 @@ class Torch:
             return f"a sparse tensor ({tensor.layout})"
         if tensor.is_quantized:
             return "a quantized tensor"
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return f"a {type(tensor).__name__}, a subclass of Tensor"
         layout, first = layout_of(tensor), tensor.storage_offset() * tensor.itemsize
         if layout.nbytes and tensor.untyped_storage().nbytes() < first + layout.high:
             return "a tensor whose storage was freed"
@@ -97,7 +99,7 @@ class Torch:
         with torch.inference_mode(False):
             buffers = [torch.empty(s.nbytes, dtype=torch.uint8, device=device) for s in spans]
         if device.type == "cpu":
-            read_spans(spans, [in_huge_pages(buffer.numpy()) for buffer in buffers])
+            read_spans(spans, [in_huge_pages(_bytes_of(buffer)) for buffer in buffers])
         elif device.type == "cuda":
             cuda.upload(spans, buffers, device)
         else:
@@ -105,22 +107,26 @@ class Torch:
                 buffer.copy_(self.load([span], CPU)[0])
         return buffers
 
-    def views(self, buffer: Any, base: int, stop: int, arrays: Sequence[Any]) -> list[Any]:
-        # A storage of its own, so that it is saved, and its changes are counted, by itself.
-        storage = buffer.untyped_storage()
-        if stop - base < storage.nbytes():
-            storage = storage[base:stop]
-        tensors = []
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
-            for offset, array in arrays:
-                size = array.dtype.itemsize
-                strides = [stride // size for stride in array.layout.strides]
-                tensor = buffer.new_empty(0, dtype=torch_dtype(array.dtype))
-                tensors.append(tensor.set_(storage, offset // size, array.shape, strides))
+    def views(self, buffer: torch.Tensor, windows: Sequence[Window]) -> list[torch.Tensor]:
+        whole, device, tensors = buffer.untyped_storage(), buffer.device, []
+        with torch.inference_mode(False):
+            for start, stop, arrays in windows:
+                # A storage of its own, so that it is saved, and its changes are counted, alone.
+                storage = whole if len(windows) == 1 else whole[start:stop]
+                for offset, array in arrays:
+                    dtype, size, strides = _in_elements(array.dtype, array.shape, array.strides)
+                    if start == stop:  # and one that can grow, as an observer's statistics do
+                        tensor = torch.empty_strided(
+                            array.shape, strides, dtype=dtype, device=device
+                        )
+                    else:
+                        tensor = torch.empty(0, dtype=dtype, device=device)
+                        tensor.set_(storage, offset // size, array.shape, strides)
+                    tensors.append(tensor)
         return tensors
 
     def release(self, tensor: torch.Tensor) -> None:
-        rebind(tensor, tensor.new_empty(0))
+        make_absent(tensor, "this tensor was freed when its stage's block ended: clone it inside")
 
     def settings(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         if not torch.cuda.is_initialized():
@@ -132,7 +138,6 @@ class Torch:
 
 
 TORCH = Torch()
-_AS_IT_IS = contextlib.nullcontext()
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -145,14 +150,22 @@ def copyable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if is_opaque else tensor
 
 
-def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """Makes `tensor` a view of what `data` is."""
-    # Each kind of tensor stops working when it is given the data of the other kind.
-    if tensor.is_inference() != data.is_inference():
-        with torch.inference_mode(tensor.is_inference()):
-            place = data.untyped_storage(), data.storage_offset(), data.shape, data.stride()
-            data = torch.empty(0, dtype=data.dtype, device=data.device).set_(*place)
-    tensor.data = data
+def _bytes_of(buffer: torch.Tensor) -> np.ndarray:
+    """As `buffer.numpy()`, which would forbid the storage ever to grow."""
+    if not len(buffer):
+        return np.empty(0, np.uint8)
+    described = {"shape": (len(buffer),), "typestr": "|u1", "data": (buffer.data_ptr(), False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=described))
+
+
+@functools.lru_cache(4096)
+def _in_elements(dtype: np.dtype, shape: Any, strides: Any) -> tuple[torch.dtype, int, list[int]]:
+    size = dtype.itemsize
+    return (
+        torch_dtype(dtype),
+        size,
+        [step // size for step in Layout.of(shape, strides, size).strides],
+    )
 
 
 @functools.lru_cache(4096)

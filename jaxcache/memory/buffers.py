@@ -74,6 +74,8 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 def cast_into(target: np.ndarray, source: np.ndarray, name: str) -> None:
     """Writes `source` into `target`, rounding if need be. A value out of range raises."""
+    if source.dtype.kind == "c" and target.dtype.kind != "c":
+        raise TypeError(f"{name} is complex, and {target.dtype} has no room for half of it")
     with np.errstate(over="ignore", invalid="ignore"):
         np.copyto(target, source, casting="unsafe")
         if source.dtype == target.dtype:
@@ -90,7 +92,7 @@ def cast_into(target: np.ndarray, source: np.ndarray, name: str) -> None:
     if not intact:
         raise OverflowError(
             f"{name} holds {source.dtype} values that do not fit in {target.dtype}: "
-            "keep a wider dtype (64-bit ones need jax_enable_x64)"
+            f"keep a wider dtype{' (in JAX, with jax_enable_x64)' * (source.itemsize >= 8)}"
         )
 
 

@@ -1,5 +1,6 @@
 """Many small JAX arrays as one flat array, which moves in one transfer."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxcache.memory.jax_arrays import device_layout, has_whole_bytes
+from jaxcache.memory.jax_arrays import device_layout, has_whole_bytes, is_wide, keeping_width
 from jaxcache.memory.moves import move
 from jaxcache.memory.stored import Stored
 from jaxcache.memory.tiers import a_device, in_tier, is_host, outside_any_mesh
@@ -39,9 +40,15 @@ class Bundle(NamedTuple):
         """There XLA takes 7 ms to compile each slice, and NumPy makes it for nothing."""
         return a_device(self.sharding).platform == "cpu"
 
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        device, wide = a_device(self.sharding), is_wide(self.dtype)
+        with outside_any_mesh(), jax.default_device(device), keeping_width(wide):
+            yield
+
     def split(self, flat: jax.Array | Stored) -> Sequence[jax.Array]:
         """The arrays again, from their flat one on the host or the disk."""
-        with outside_any_mesh(), jax.default_device(a_device(self.sharding)):
+        with self.settings():
             if not self.is_on_cpu:
                 return _split(move([flat], ["device"])[0], self.shapes)
             values, pairs = np.asarray(flat), zip(_bounds(self.shapes), self.shapes, strict=True)
@@ -82,9 +89,11 @@ def bundle_up(arrays: Sequence[Any]) -> Iterator[tuple[Bundle, jax.Array]]:
             bundle = bundle._replace(members=tuple(members), shapes=tuple(shapes))
             if not (parts := list(compress(parts, kept))):
                 continue
-            with outside_any_mesh():
+            with bundle.settings():
                 flat = _join_on_cpu(bundle, parts) if bundle.is_on_cpu else _concatenate(*parts)
-        yield bundle, jax.device_put(flat, in_tier(bundle.sharding, "host")).block_until_ready()
+        with bundle.settings():
+            flat = jax.device_put(flat, in_tier(bundle.sharding, "host")).block_until_ready()
+        yield bundle, flat
 
 
 @functools.lru_cache(64)

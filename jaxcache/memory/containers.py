@@ -7,7 +7,7 @@ containers. A container's own constructor is never run, as it would be run on of
 import dataclasses
 import functools
 import types
-from collections import OrderedDict, UserDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,8 +35,10 @@ def open_container(node: Any, holds_arrays: Callable[[Any], bool]) -> Opened | N
             lambda values: kind(dict(zip(keys, values, strict=True))),
             lambda: list(map(DictKey, keys)),
         )
-    if isinstance(node, dict | UserDict):
-        return _open_mapping(node)
+    if isinstance(node, dict):
+        return _open_dict(node)
+    if isinstance(node, Mapping) and (backing := _backing_dict(node)):
+        return _open_wrapper(node, backing)
     is_dataclass = dataclasses.is_dataclass(kind)
     runs_code = _is_named(node) or (is_dataclass and hasattr(kind, "__post_init__"))
     if jax.tree_util.is_tree_node(kind) and not runs_code:
@@ -70,8 +72,16 @@ def _open_pytree(node: Any) -> Opened:
     is_root = iter([False])  # `node` may be its own child, so identity cannot tell.
     treedef: Any
     leaves, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(is_root, True))
-    keys = [path[0] for path, _ in leaves]
-    return Opened([child for _, child in leaves], treedef.unflatten, lambda: keys)
+    keys, order = [path[0] for path, _ in leaves], list(getattr(node, "__dict__", ()))
+
+    def build(values: list[Any]) -> Any:
+        result = treedef.unflatten(values)
+        found = getattr(result, "__dict__", {})
+        for name in filter(found.__contains__, order):  # NNX sorts its attributes
+            found[name] = found.pop(name)
+        return result
+
+    return Opened([child for _, child in leaves], build, lambda: keys)
 
 
 def _open_sequence(node: Any) -> Opened:
@@ -94,18 +104,12 @@ def _open_sequence(node: Any) -> Opened:
     return _with_attributes(node, Opened(list(node), build, keys))
 
 
-def _open_mapping(node: Any) -> Opened:
+def _open_dict(node: Any) -> Opened:
     kind, factory = type(node), node.default_factory if isinstance(node, defaultdict) else None
     base: Any = OrderedDict if isinstance(node, OrderedDict) else dict
-    items = dict(base.items(node)) if isinstance(node, dict) else node.data
-    keys = tuple(items)
-    is_own_namespace = getattr(node, "__dict__", None) is node
+    keys, is_own_namespace = tuple(base.keys(node)), getattr(node, "__dict__", None) is node
 
     def build(values: list[Any]) -> Any:
-        if issubclass(kind, UserDict):
-            result = object.__new__(kind)
-            vars(result)["data"] = dict(zip(keys, values, strict=True))
-            return result
         result = base.__new__(kind)
         for key, value in zip(keys, values, strict=True):
             base.__setitem__(result, key, value)
@@ -115,10 +119,29 @@ def _open_mapping(node: Any) -> Opened:
             object.__setattr__(result, "__dict__", result)
         return result
 
+    opened = Opened(list(base.values(node)), build, lambda: list(map(DictKey, keys)))
+    return opened if is_own_namespace else _with_attributes(node, opened)
+
+
+def _backing_dict(node: Mapping[Any, Any]) -> str | None:
+    """The attribute that holds the items of a mapping such as `UserDict` or `FrozenDict`."""
+    found = (
+        name for name, x in attributes(node).items() if type(x) is dict and list(x) == list(node)
+    )
+    return next(found, None)
+
+
+def _open_wrapper(node: Any, backing: str) -> Opened:
+    kind, items = type(node), attributes(node)[backing]
+    keys = tuple(items)
+
+    def build(values: list[Any]) -> Any:
+        result = object.__new__(kind)
+        object.__setattr__(result, backing, dict(zip(keys, values, strict=True)))
+        return result
+
     opened = Opened(list(items.values()), build, lambda: list(map(DictKey, keys)))
-    if is_own_namespace:
-        return opened
-    return _with_attributes(node, opened, skip="data" if isinstance(node, UserDict) else None)
+    return _with_attributes(node, opened, skip=backing)
 
 
 def _with_attributes(node: Any, opened: Opened, skip: str | None = None) -> Opened:

@@ -20,6 +20,14 @@ class Span(NamedTuple):
     nbytes: int
 
 
+class Window(NamedTuple):
+    """A part of a buffer, and the arrays in it, each with the offset of its first element."""
+
+    start: int
+    stop: int
+    arrays: list[tuple[int, "Stored"]]
+
+
 class Framework(Protocol):
     """How to read and make one library's arrays, which are strided views of bytes."""
 
@@ -46,8 +54,8 @@ class Framework(Protocol):
     def load(self, spans: Sequence[Span], device: Any) -> list[Any]:
         """A new flat array of bytes on `device` for each span."""
 
-    def views(self, buffer: Any, base: int, stop: int, arrays: Sequence[Any]) -> list[Any]:
-        """For each `(offset, stored)`, an array that starts `offset` into `buffer[base:stop]`."""
+    def views(self, buffer: Any, windows: Sequence[Window]) -> list[Any]:
+        """The arrays of each window on a buffer from `load`, in order."""
 
     def release(self, array: Any) -> None:
         """Makes `array` let go of its device memory."""

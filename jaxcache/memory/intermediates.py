@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, MutableMapping
@@ -92,7 +93,11 @@ class IntermediatesCache(Holder):
         """The cache without the named values of batch `index`, or without all of them."""
         index = self._position(index)
         gone = _entries(self._select(index, _listed(names)))
-        kept = {k: v for k, v in _entries(self._batches[index]).items() if k not in gone}
+        batch = self._batches[index]
+        is_editable = isinstance(batch, MutableMapping) and not dataclasses.is_dataclass(batch)
+        kept = _copied(batch) if is_editable else dict(_entries(batch))
+        for name in gone:
+            del kept[name]
         return self._with(index, kept)
 
     def append(self, values: Any) -> "IntermediatesCache":
@@ -177,14 +182,18 @@ def _entries(batch: Any) -> Mapping[Any, Any]:
     return batch if isinstance(batch, Mapping) else dict(enumerate(batch))
 
 
+def _copied(batch: Any) -> Any:
+    """`batch` in new containers."""
+    arrays, structure = flatten(batch)
+    return copy.deepcopy(batch) if (result := structure.build(arrays)) is batch else result
+
+
 def _merged(batch: Any, values: dict[Any, Any]) -> Any:
     """`batch` with `values`: in its own container if that can hold them, or else in a dict."""
     if type(batch) is dict:
         return batch | values
     if isinstance(batch, MutableMapping):
-        arrays, structure = flatten(batch)
-        if (result := structure.build(arrays)) is batch:
-            result = copy.deepcopy(batch)
+        result = _copied(batch)
         for name, value in values.items():
             result[name] = value
         return result

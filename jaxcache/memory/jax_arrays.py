@@ -1,5 +1,6 @@
 """A JAX array as bytes, and what it is besides."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jaxcache.memory.buffers import Memory, as_bytes
 from jaxcache.memory.spill import Directory, Extent
 from jaxcache.memory.stored import Origin, Storage, Stored, is_split, local_shards
-from jaxcache.memory.tiers import in_tier, outside_any_mesh
+from jaxcache.memory.tiers import default_sharding, in_tier, outside_any_mesh
 
 
 def device_layout(array: Any) -> Any:
@@ -32,12 +33,22 @@ def has_whole_bytes(aval: Any) -> bool:
     return aval.size > 0 and not is_key(aval.dtype) and jax.dtypes.itemsize_bits(aval.dtype) >= 8
 
 
+def is_wide(dtype: Any) -> bool:
+    return not is_key(dtype) and dtype.itemsize >= (16 if dtype.kind == "c" else 8)
+
+
+def keeping_width(wide: bool) -> contextlib.AbstractContextManager[Any]:
+    """With x64 off, JAX narrows whatever passes through NumPy or a jitted function."""
+    return jax.enable_x64(True) if wide else contextlib.nullcontext()
+
+
 def origin_of(array: Any) -> Origin:
-    is_placed = array.committed or not array.is_fully_addressable
+    is_placed = array.committed or array.sharding.device_set != default_sharding().device_set
     return Origin(
         sharding=in_tier(array.sharding, "device") if is_placed else None,
         device_layout=device_layout(array),
         weak_type=array.aval.weak_type,
+        is_wide=is_wide(array.dtype),
         key_dtype=array.dtype if is_key(array.dtype) else None,
     )
 

@@ -1,7 +1,7 @@
 """Moving lists of arrays, of any framework, between the device, the host and the disk."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +9,8 @@ from jax.sharding import Sharding
 
 from jaxcache.memory import jax_arrays
 from jaxcache.memory.frameworks import framework_of, frameworks
-from jaxcache.memory.regions import is_strided, view_of
-from jaxcache.memory.snapshots import restore, snapshot
+from jaxcache.memory.regions import first_aliases, is_strided, view_of
+from jaxcache.memory.snapshots import Restoration, snapshot
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import UNNAMED, Origin, Stored, Tier
 from jaxcache.memory.tiers import target_sharding, tier_of
@@ -63,7 +63,7 @@ def fetch(
     if destination is None:
         return by_route(arrays, _way_home)
 
-    def named(i: int, array: Any) -> Any:
+    def prepared(i: int, array: Any) -> Any:
         if isinstance(array, jax.Array):
             if destination.framework is None:
                 return array
@@ -71,19 +71,23 @@ def fetch(
         view = view_of(array)
         if view is not array and view.origin == destination:
             return array
-        return dataclasses.replace(view, name=name(i)) if view.name == UNNAMED else view
+        if destination.framework is not None and view.origin.framework is destination.framework:
+            return view
+        view = dataclasses.replace(view, name=name(i)) if view.name == UNNAMED else view
+        if destination.framework is None:
+            return view
+        view.check_whole()
+        return destination.framework.adapt(view)
 
     def convert(part: list[Stored]) -> list[Any]:
         if destination.framework is None:
             return load_once(part, [destination.sharding] * len(part))
-        for array in part:
-            array.check_whole()
-        return restore(list(map(destination.framework.adapt, part)), destination).arrays
+        return Restoration(part, destination).run().arrays
 
     def keep(part: list[Any]) -> list[Any]:
         return part if destination.sharding is None else put(part, destination.sharding)
 
-    sources = [named(i, array) for i, array in enumerate(arrays)]
+    sources = [prepared(i, array) for i, array in enumerate(arrays)]
     return by_route(sources, lambda array: convert if isinstance(array, Stored) else keep)
 
 
@@ -160,12 +164,8 @@ def lies_in(array: Any, tier: Tier) -> bool:
 
 def load_once(sources: list[Stored], shardings: Sequence[Sharding | None]) -> list[Any]:
     """As `load`, but tied torch tensors, which are several objects, become one JAX array."""
-    first: dict[Hashable, int] = {}
-    leaders = [
-        first.setdefault(source.key if is_strided(source) and source.size else i, i)
-        for i, source in enumerate(sources)
-    ]
-    distinct = list(first.values())
+    leaders = first_aliases(sources)
+    distinct = list(dict.fromkeys(leaders))
     loaded = load([sources[i] for i in distinct], [shardings[i] for i in distinct])
     arrays = dict(zip(distinct, loaded, strict=True))
     return [arrays[leader] for leader in leaders]
@@ -196,7 +196,7 @@ def _to_device(arrays: list[Any]) -> list[Any]:
 
 
 def _restore(arrays: list[Stored]) -> list[Any]:
-    return restore(arrays).arrays
+    return Restoration(arrays, None).run().arrays
 
 
 def _putting(tier: Tier) -> Step:

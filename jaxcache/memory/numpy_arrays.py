@@ -9,7 +9,7 @@ from typing import Any, final
 import numpy as np
 
 from jaxcache.memory.buffers import allocate_each
-from jaxcache.memory.frameworks import Span, register_framework
+from jaxcache.memory.frameworks import Span, Window, register_framework
 from jaxcache.memory.stored import Origin, Stored, Tier
 from jaxcache.memory.threads import read_spans
 
@@ -58,8 +58,12 @@ class NumPy:
         read_spans(spans, buffers)
         return buffers
 
-    def views(self, buffer: np.ndarray, base: int, stop: int, arrays: Sequence[Any]) -> list[Any]:
-        return [array.layout.over(buffer, base + offset, array.dtype) for offset, array in arrays]
+    def views(self, buffer: np.ndarray, windows: Sequence[Window]) -> list[np.ndarray]:
+        return [
+            array.layout.over(buffer, start + offset, array.dtype)
+            for start, _, arrays in windows
+            for offset, array in arrays
+        ]
 
     def release(self, array: np.ndarray) -> None:
         pass

@@ -70,6 +70,13 @@ def sharing(arrays: Sequence[Any]) -> list[list[int]]:
     return [[strided[i] for i in region.members] for region in found] + [[i] for i in sorted(alone)]
 
 
+def first_aliases(arrays: Sequence[Any]) -> list[int]:
+    """For each array, the position of the first that is the same view of the same bytes."""
+    first: dict[Any, int] = {}
+    views = (view_of(array) if is_strided(array) else None for array in arrays)
+    return [first.setdefault(x.key if x and x.size else i, i) for i, x in enumerate(views)]
+
+
 def is_strided(array: Any) -> bool:
     """Whether `array` is, or was, of a framework whose arrays are views of bytes. JAX's are not."""
     if isinstance(array, Stored):

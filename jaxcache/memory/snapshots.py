@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcache.memory.buffers import Memory, allocate
-from jaxcache.memory.frameworks import Framework, Span, framework_of
+from jaxcache.memory.frameworks import Framework, Span, Window, framework_of
 from jaxcache.memory.numpy_arrays import NUMPY
 from jaxcache.memory.regions import Region, is_one_view, regions, view_of
 from jaxcache.memory.spill import Directory, Extent
@@ -83,33 +83,44 @@ def snapshot(
     return stored
 
 
-def restore(
-    arrays: Sequence[Stored],
-    destination: Origin | None = None,
-    *,
-    together: bool = True,
-    load: Callable[[list[Span]], list[Any]] | None = None,
-) -> Restored:
-    """New arrays in `destination`, or each where it came from.
+class Restoration:
+    """How to make new arrays in `destination`, or each where it came from, any number of times.
 
-    Neighbours in a block come in one transfer if `together`. `load` replaces the transfers.
+    Neighbours in a block come in one transfer, if `together`.
     """
-    views = [without_cast(array) for array in arrays]
-    groups: defaultdict[Origin, list[Region]] = defaultdict(list)
-    for region in regions(views):
-        groups[destination or views[region.members[0]].origin].append(region)
-    restored = Restored([None] * len(views), [])
-    for origin, members in groups.items():
-        framework: Framework = origin.framework
-        spans, places = _join(members, together)
-        buffers = load(spans) if load else framework.load(spans, origin.device)
-        restored.buffers.extend(zip(spans, buffers, strict=True))
-        for region, number, base in places:
-            wanted = [(views[i].offset - region.start, views[i]) for i in region.members]
-            made = framework.views(buffers[number], base, base + region.stop - region.start, wanted)
-            for i, array in zip(region.members, made, strict=True):
-                restored.arrays[i] = array
-    return restored
+
+    def __init__(
+        self, arrays: Sequence[Stored], destination: Origin | None, *, together: bool = True
+    ) -> None:
+        views = [without_cast(array) for array in arrays]
+        groups: defaultdict[Origin, list[Region]] = defaultdict(list)
+        if destination is not None:
+            groups[destination] = regions(views)
+        for region in regions(views) if destination is None else ():
+            groups[views[region.members[0]].origin].append(region)
+        self._count = len(views)
+        self._transfers = []
+        for origin, members in groups.items():
+            spans, places = _join(members, together)
+            contents: list[list[Window]] = [[] for _ in spans]
+            positions: list[list[int]] = [[] for _ in spans]
+            for region, number, base in places:
+                inside = [(views[i].offset - region.start, views[i]) for i in region.members]
+                contents[number].append(Window(base, base + region.stop - region.start, inside))
+                positions[number] += region.members
+            self._transfers.append((origin, spans, contents, positions))
+
+    def run(self, load: Callable[[list[Span]], list[Any]] | None = None) -> Restored:
+        """`load` replaces the transfers."""
+        restored = Restored([None] * self._count, [])
+        for origin, spans, contents, positions in self._transfers:
+            framework: Framework = origin.framework
+            buffers = load(spans) if load else framework.load(spans, origin.device)
+            restored.buffers.extend(zip(spans, buffers, strict=True))
+            for buffer, windows, members in zip(buffers, contents, positions, strict=True):
+                for i, array in zip(members, framework.views(buffer, windows), strict=True):
+                    restored.arrays[i] = array
+        return restored
 
 
 def without_cast(view: Stored) -> Stored:

@@ -39,11 +39,11 @@ class _SpillFile:
         self.folder = folder
         self.reader = File(self.descriptor, f"a spill file in {folder}", is_private=True)
         self.end = 0
-        self.is_forked = False
+        self.forked_below = 0
 
     def punch(self, start: int, nbytes: int) -> None:
         # After a fork, the other process may still need the bytes.
-        if hasattr(mmap, "MADV_REMOVE") and not self.is_forked:
+        if hasattr(mmap, "MADV_REMOVE") and start >= self.forked_below:
             with (
                 contextlib.suppress(OSError, ValueError),  # no holes here, or nothing was written
                 mmap.mmap(self.descriptor, nbytes, offset=start) as mapped,
@@ -61,7 +61,7 @@ class _OpenFiles:
         os.register_at_fork(
             before=self._before_fork,
             after_in_parent=self._lock.release,
-            after_in_child=self._lock.release,
+            after_in_child=self._in_child,
         )
 
     def reserve(self, folder: str, nbytes: int) -> tuple[_SpillFile, int]:
@@ -80,9 +80,12 @@ class _OpenFiles:
 
     def _before_fork(self) -> None:
         self._lock.acquire()
-        self._growing.clear()
         for file in self._all:
-            file.is_forked = True
+            file.forked_below = file.end
+
+    def _in_child(self) -> None:
+        self._growing.clear()  # The parent goes on writing to them.
+        self._lock.release()
 
 
 _files = _OpenFiles()

@@ -1,9 +1,10 @@
 """`Stages`: values that take turns on the device."""
 
 import contextlib
+import functools
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, Self, final
 
@@ -16,6 +17,7 @@ from jaxcache.memory.report import report
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Origin
 from jaxcache.memory.threads import Prefetcher
+from jaxcache.memory.tiers import tier_of
 from jaxcache.memory.values import Packed, Parking, check_parking, movable, onload_to, pack_for
 from jaxcache.memory.walk import Holder
 
@@ -23,10 +25,11 @@ from jaxcache.memory.walk import Holder
 class Part(Protocol):
     """The arrays that one set of stages has in common. They come and go together."""
 
-    def fetch(self) -> Any:
-        """Copies them to the device. This may run in another thread, and may go unused."""
+    def prefetch(self) -> Callable[[], Any]:
+        """What another thread calls to copy them to the device. The result may go unused."""
 
-    def enter(self, fetched: Any) -> None: ...
+    def enter(self, fetched: Any) -> None:
+        """Puts them on the device. `fetched` is None unless they were prefetched."""
 
     def leave(self) -> None:
         """Frees the device's copies. If it raises, they are still there."""
@@ -154,11 +157,11 @@ class Stages(Holder):
         self._drop_unwanted()
         for part in wanted:
             if part not in self._present:
-                part.enter(self._ahead.pop(part).result() if part in self._ahead else part.fetch())
+                part.enter(self._ahead.pop(part).result() if part in self._ahead else None)
                 self._present.add(part)
         for part in awaited:
             if part not in self._present and part not in self._ahead:
-                self._ahead[part] = self._prefetcher.submit(part.fetch)
+                self._ahead[part] = self._prefetcher.submit(part.prefetch())
 
     def _drop_unwanted(self) -> None:
         for part in set(self._ahead).difference(self._users, self._awaited):
@@ -184,18 +187,18 @@ class _PackedPart:
         self.arrays: dict[str, Any] = {}  # while it is on the device
         self._destination = destination
 
-    def fetch(self) -> Any:
-        return onload_to(self._destination, self.packed)
+    def prefetch(self) -> Callable[[], Any]:
+        return functools.partial(onload_to, self._destination, self.packed)
 
     def enter(self, fetched: Any) -> None:
-        self.arrays = fetched
+        self.arrays = self.prefetch()() if fetched is None else fetched
 
     def leave(self) -> None:
         # The name after `as` outlives its block, and would keep them all.
         for array in self.arrays.values():
             if framework := framework_of(array):
                 framework.release(array)
-            elif isinstance(array, jax.Array) and not array.is_deleted():
+            elif not array.is_deleted() and tier_of(array) == "device":  # else it is the stored one
                 array.delete()
         self.arrays = {}
 

@@ -40,6 +40,7 @@ class Origin:
     sharding: Sharding | None = None
     device_layout: Any = None  # a JAX array's own, unless it was row-major
     weak_type: bool = False
+    is_wide: bool = False  # a JAX array of 64 bits, which returns so even if x64 is off by then
     key_dtype: Any = None  # for PRNG keys, whose bytes are those of their key data
 
     def with_first_axis(self, *spec: None) -> Self:

@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 
 from jaxcache.memory.buffers import Memory, allocate_each, as_bytes
 from jaxcache.memory.frameworks import Span
-from jaxcache.memory.jax_arrays import device_layout, is_key, is_plain
+from jaxcache.memory.jax_arrays import device_layout, is_key, is_plain, is_wide, keeping_width
 from jaxcache.memory.stored import Origin, Stored, Tier, is_split, local_shards
 from jaxcache.memory.threads import read_spans, run_reads
 from jaxcache.memory.tiers import (
@@ -35,7 +35,7 @@ _WAVE_BYTES = 128 << 20
 
 
 def transfer(arrays: Sequence[Any], tier: Tier, default: Sharding | None = None) -> list[Any]:
-    """JAX arrays in `tier` of the devices that they are on, or of `default` if uncommitted.
+    """JAX arrays in `tier` of the devices that they are on, or of any `default` if uncommitted.
 
     One that goes to the host keeps nothing in common with its source.
     """
@@ -44,10 +44,12 @@ def transfer(arrays: Sequence[Any], tier: Tier, default: Sharding | None = None)
         groups[array.sharding, array.committed].append(i)
     results = list(arrays)
     for (source, _), members in groups.items():
-        target = target_sharding(arrays[members[0]], tier, default)
+        target = target_sharding(arrays[members[0]], tier, default or source)
         if is_host(source) != (tier == "host"):
             assert target is not None
-            for i, array in zip(members, _copy([arrays[i] for i in members], target), strict=True):
+            with keeping_width(any(map(is_wide, {arrays[i].dtype for i in members}))):
+                copies = _copy([arrays[i] for i in members], target)
+            for i, array in zip(members, copies, strict=True):
                 results[i] = array
     return results
 
@@ -71,7 +73,7 @@ def load(
     on_moved: Callable[[int], object] = lambda nbytes: None,
 ) -> list[Any]:
     """Stored arrays as JAX arrays with the given shardings, read by several threads."""
-    sources = list(map(as_jax_reads_it, sources))
+    sources = [x if x.origin.is_wide else as_jax_reads_it(x) for x in sources]
     results: list[Any] = []
     in_flight: list[Any] = []
     for wave in _waves(sources):
@@ -79,7 +81,8 @@ def load(
         buffers = dict(zip(wave, allocate_each(sizes), strict=True))
         run_reads([read for i in wave for read in sources[i].reads(buffers[i])], sum(sizes))
         jax.block_until_ready(in_flight)
-        in_flight = adopt([(sources[i], buffers[i], shardings[i]) for i in wave])
+        with keeping_width(any(sources[i].origin.is_wide for i in wave)):
+            in_flight = adopt([(sources[i], buffers[i], shardings[i]) for i in wave])
         results += in_flight
         on_moved(sum(sizes))
     return results
@@ -105,8 +108,9 @@ def _restore(origin: Origin, array: jax.Array) -> jax.Array:
     if not origin.weak_type:
         return array
     with outside_any_mesh():
+        source = transfer([array], "device")[0] if is_host(array.sharding) else array
         weak = primitives.convert_element_type_p.bind(
-            array, new_dtype=array.dtype, weak_type=True, sharding=None
+            source, new_dtype=array.dtype, weak_type=True, sharding=None
         )
     return jax.device_put(weak, array.sharding) if is_host(array.sharding) else weak
 
@@ -146,12 +150,10 @@ def _copy(arrays: list[Any], target: Sharding) -> list[Any]:
     for i, array in enumerate(arrays):
         if not (is_local and is_plain(array)):
             rest.append(i)
-        elif array.aval.size * array.dtype.itemsize <= SMALL_BYTES:
+        elif array.aval.size * array.dtype.itemsize <= SMALL_BYTES or not on_cpu:
             small.append(i)
         else:
-            (large if on_cpu and target.num_devices == 1 and not array.weak_type else rest).append(
-                i
-            )
+            (large if target.num_devices == 1 and not array.weak_type else rest).append(i)
     if not _is_worth_compiling([arrays[i] for i in small], target):
         small, rest = [], rest + small
     copies = [

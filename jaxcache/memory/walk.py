@@ -168,6 +168,8 @@ class _Walk:
     def _refuse_hidden_arrays(self, node: Any) -> None:
         if _is_foreign_array(node):
             advice = ": `import interop` for torch's arrays, or see jc.register_framework"
+        elif hasattr(type(node), "state_dict") and self._holds_arrays(node):
+            advice = " that holds arrays: give its state_dict(), or see interop.module_stages"
         elif self._holds_arrays(node):
             advice = (
                 " that holds arrays, and there is no rule to rebuild one: make it a dataclass, or "

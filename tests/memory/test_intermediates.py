@@ -60,6 +60,7 @@ def test_a_batch_keeps_its_container():
     cache = Cache().append(Pair(ones, 1)).append(transformers.BatchEncoding({"ids": ones}))
     later = cache.update(0, {1: ones + 1}).update(1, {"h": ones + 2})
     assert (later[0].second.tolist(), later[1].h.tolist()) == ([2, 2], [3, 3])
+    assert later.delete(1, "ids")[1].h.tolist() == [3, 3]
     assert (cache[0].second, list(cache[1])) == (1, ["ids"])
 
 

@@ -118,6 +118,14 @@ def test_unusual_dtypes(trip, tier):
 
 @each_way
 @each_tier
+def test_jax_arrays_keep_their_width_and_device_whatever_the_settings_are_by_then(trip, tier):
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[2]):
+        value = [jnp.array([2**40 + i]) for i in range(40)] + [jnp.full(1 << 17, 0.1, "float64")]
+    trip(value, tier, lambda back: assert_same(value, back))
+
+
+@each_way
+@each_tier
 def test_large_and_many_arrays(trip, tier):
     rng = np.random.default_rng(0)
     big = rng.random((1500, 1500), np.float32)
@@ -207,6 +215,12 @@ def test_packing_makes_one_buffer_for_each_framework(tier):
     assert len(packed.flats) == 1
     starts = [tensor.data_ptr() for tensor in jc.onload(packed)[::3]]
     assert np.diff(starts).tolist() == [256] * 49
+
+
+@each_tier
+@each_device
+def test_a_tensor_can_still_grow(tier, device):
+    assert len(jc.onload(jc.offload(torch.ones(3, device=device), tier)).resize_(10)) == 10
 
 
 @each_tier

@@ -66,7 +66,9 @@ def test_a_stage_is_read_in_one_piece_and_a_prefetched_one_not_again(monkeypatch
     with stages.use("b") as b:
         assert b[3].tolist() == [1] * 4
     assert len(reads) == 2
-    assert {tensor.numel() for tensor in a + b} == {0}
+    for tensor in a + b:
+        with pytest.raises(RuntimeError, match="freed when its stage's block ended"):
+            tensor.sum()
 
 
 def test_views_that_overlap_across_stages_share_their_storage():
@@ -84,6 +86,14 @@ def test_donating_a_stage_does_not_harm_the_next_use():
     for _ in range(2):
         with stages.use("c") as c:
             assert jax.jit(lambda c: [x + 1 for x in c], donate_argnums=0)(c)[0][0] == 3
+
+
+def test_a_stage_that_is_used_on_the_host_is_not_deleted():
+    host = jc.offload(jnp.ones(1)).sharding
+    stages = jc.Stages({"a": jnp.ones(3)}, onload_device=host)
+    for _ in range(2):
+        with stages.use("a") as a:
+            assert np.asarray(a).sum() == 3
 
 
 def test_an_error_in_a_prefetch_is_raised_at_its_use(monkeypatch):

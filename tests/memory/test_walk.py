@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from flax import nnx
+from flax.core import FrozenDict
 
 import interop  # noqa: F401 (adds torch)
 import jaxcache as jc
@@ -132,6 +133,13 @@ def test_a_packed_value_does_not_keep_its_source():
     del value
     assert [source() for source in sources] == [None] * 3
     assert jc.onload(packed)[2].shape == (3,)
+
+
+def test_flax_mappings_keep_their_order():
+    items = {"z": jnp.ones(1), "a": jnp.zeros(1)}
+    for mapping in FrozenDict({**items, 1: None}), nnx.State(items), nnx.Dict(items):
+        back = jc.onload(jc.offload(mapping, "disk"))
+        assert (type(back), list(back), back["a"]) == (type(mapping), list(mapping), 0)
 
 
 def test_objects_without_arrays_are_kept_even_with_a_cycle():

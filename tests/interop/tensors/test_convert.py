@@ -97,6 +97,23 @@ def test_tied_tensors_become_one_array():
     assert result["t"].tolist() == w.T.tolist()
     back = interop.to_torch(result)
     assert back["a"] is back["b"]
+    assert interop.to_torch(result, like={"b": w.half()})["b"].dtype == torch.float16
+
+
+def test_a_cast_leaves_a_jax_array_on_its_device():
+    with jax.default_device(jax.devices()[-1]):
+        x = jnp.ones(2)
+    assert interop.to_jax(x, "bfloat16").device == x.device
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_copy_is_finished_before_jax_reuses_its_source():
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    x = step(jnp.zeros(1 << 20))
+    torch.cuda._sleep(10**9)
+    tensor = interop.to_torch(x)
+    step(x).block_until_ready()
+    assert tensor.max() == 1
 
 
 def sources(values, dtype, device):
@@ -156,6 +173,7 @@ def test_like_is_matched_by_path_and_restores_dtypes():
         (jnp.ones(2), torch.ones(3), ValueError, r"is \(2,\), and its like is \(3,\)"),
         (jnp.full(1, 1e6), torch.ones(1).half(), OverflowError, "do not fit in float16"),
         (jnp.full(1, 300), torch.ones(1).byte(), OverflowError, "do not fit in uint8"),
+        (jnp.full(1, 1j), torch.ones(1), TypeError, "is complex"),
         ({"a": jnp.ones(1)}, {"b": torch.ones(1)}, ValueError, r"no tensor at value\['a'\]"),
     ]:
         with pytest.raises(error, match=message):

@@ -132,15 +132,15 @@ def test_an_unchanged_stage_is_not_written_again(device, monkeypatch):
 
 
 @each_device
-@pytest.mark.parametrize("change", [lambda m: m.half(), lambda m: nn.init.ones_(m.bias)])
+@pytest.mark.parametrize("change", [lambda m: m.half(), lambda m: m.bias.data.fill_(7)])
 def test_on_the_host_a_module_can_be_read_and_changed_between_uses(device, change):
     plain = nn.Linear(3, 3)
     m = copy.deepcopy(plain)
     stages = interop.module_stages({"m": m, "other": nn.ReLU()}, onload_device=device)
     with stages.use("other", prefetch="m"):
         jc.report(stages)  # waits for the prefetch
-        assert state(m) == state(plain)
         change(m), change(plain)
+        assert state(m) == state(plain)
     with stages.use("m"):
         assert state(m) == state(plain)
 
@@ -173,6 +173,26 @@ def test_a_refusal_changes_nothing(tier, bad):
         interop.module_stages({"first": first, "second": second}, tier)
     assert first.weight.data_ptr() == address
     assert second(first(torch.ones(2))).shape == (2,)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+def test_a_script_module_is_refused():
+    scripted = torch.jit.script(nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="'weight' of stage 'm' is in a ScriptModule"):
+        interop.module_stages({"m": scripted}, "disk")
+    assert scripted(torch.ones(2)).shape == (2,)
+
+
+@each_tier
+def test_an_observer_s_statistics_can_grow(tier):
+    observer = nn.Module()
+    observer.register_buffer("eps", torch.ones(1))
+    observer.register_buffer("low", torch.empty(0))
+    stages = interop.module_stages({"m": observer}, tier)
+    with stages.use("m"):
+        observer.low.resize_(3).fill_(2)
+    stages.close()
+    assert observer.low.resize_(5)[:3].tolist() == [2, 2, 2]
 
 
 def test_a_full_disk_leaves_every_module_whole(monkeypatch):
