@@ -9,7 +9,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-ON_CPU, ON_GPU = ["values", "disk", "command", "resident"], ["values", "stages", "gpu"]
+ON_CPU, ON_GPU = (
+    ["values", "disk", "command", "resident", "training"],
+    ["values", "stages", "gpu", "training"],
+)
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(sorted({*ON_CPU, *ON_GPU})))

@@ -9,6 +9,7 @@ from jaxcache.memory.report import Report, report
 from jaxcache.memory.stages import Stages
 from jaxcache.memory.stored import Stored
 from jaxcache.memory.values import Packed, offload, onload, pack
+from jaxcache.streaming.initialisation import init
 from jaxcache.streaming.plan import BudgetError, Plan
 from jaxcache.streaming.stream import Stream, stream
 
@@ -24,6 +25,7 @@ __all__ = [
     "Stored",
     "Stream",
     "generate",
+    "init",
     "kv",
     "offload",
     "onload",

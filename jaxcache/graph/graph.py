@@ -11,6 +11,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 Atom = Var | Literal
+Splits = tuple[tuple[tuple[str, int], ...], ...]  # for each axis, the mesh axes that divide it
 
 # The calls that only group equations, with the parameter that holds them. Custom derivatives can
 # be dropped because a graph is never differentiated: gradients are taken before it is traced.
@@ -26,6 +27,16 @@ _CALLS = {
 }
 # The parameters that hold the bodies of control flow.
 BODY_PARAMS = {"cond": ("branches",), "scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
+
+
+class Split(Var):
+    """A variable of which each device holds one of `parts` shards."""
+
+    __slots__ = "parts", "splits"
+
+    def __init__(self, aval: Any, splits: Splits) -> None:
+        super().__init__(aval)
+        self.splits, self.parts = splits, math.prod(n for axes in splits for _, n in axes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,8 +103,21 @@ def aval_of(atom: Atom) -> Any:
 
 
 def nbytes(atom: Atom) -> int:
-    """The size of `atom`. Tokens and the like have none."""
-    return _aval_bytes(atom.aval)
+    """The size of `atom` on one device. Tokens and the like have none."""
+    return _aval_bytes(atom.aval) // (atom.parts if type(atom) is Split else 1)
+
+
+def splits_of(atom: Atom) -> Splits:
+    return atom.splits if isinstance(atom, Split) else ((),) * aval_of(atom).ndim
+
+
+def like(atom: Atom, rows: int | None = None) -> Var:
+    """A new variable of the type of `atom`, or of that many of its rows."""
+    aval = aval_of(atom)
+    if rows is None:
+        return Split(aval, atom.splits) if isinstance(atom, Split) else Var(aval)
+    aval = aval.update(shape=(rows, *aval.shape[1:]))
+    return Split(aval, ((), *atom.splits[1:])) if isinstance(atom, Split) else Var(aval)
 
 
 @functools.lru_cache(4096)
@@ -102,17 +126,22 @@ def _aval_bytes(aval: Any) -> int:
 
 
 def from_jaxpr(jaxpr: Any) -> Graph:
-    """The graph of a jaxpr, open or closed, without the nodes that no output or effect needs."""
+    """The graph of a jaxpr, open or closed, `pruned`."""
     builder = _Builder()
     inputs = tuple(Var(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars)
     outputs = builder.inline(jaxpr, inputs)
-    needed, nodes = set(variables(outputs)), []
-    for node in reversed(builder.nodes):
+    return pruned(Graph(inputs, tuple(builder.nodes), outputs, builder.constants))
+
+
+def pruned(graph: Graph) -> Graph:
+    """`graph` without the nodes that no output or effect needs."""
+    needed, nodes = set(variables(graph.outputs)), []
+    for node in reversed(graph.nodes):
         if node.eqn.effects or not needed.isdisjoint(node.outputs):
             needed.update(node.reads)
             nodes.append(node)
-    constants = {var: value for var, value in builder.constants.items() if var in needed}
-    return Graph(inputs, tuple(reversed(nodes)), outputs, constants)
+    constants = {var: value for var, value in graph.constants.items() if var in needed}
+    return Graph(graph.inputs, tuple(reversed(nodes)), graph.outputs, constants)
 
 
 def splice(fn: Callable[..., Any], *inputs: Atom) -> tuple[list[Node], tuple[Atom, ...]]:
@@ -120,6 +149,16 @@ def splice(fn: Callable[..., Any], *inputs: Atom) -> tuple[list[Node], tuple[Ato
     builder = _Builder()
     outputs = builder.inline(jax.make_jaxpr(fn)(*map(aval_of, inputs)), inputs)
     return builder.nodes, outputs
+
+
+def copy_node(source: Atom, target: Var) -> Node:
+    return Node(_copy_equation(source.aval), (source,), (target,))
+
+
+@functools.lru_cache(256)
+def _copy_equation(aval: Any) -> Any:
+    (node,), _ = splice(jax.lax.copy_p.bind, Var(aval))
+    return node.eqn
 
 
 class _Builder:

@@ -7,22 +7,12 @@ from collections.abc import Collection
 import jax
 from jax.extend.core import Var
 
+from jaxcache.graph import ops
 from jaxcache.graph.graph import Graph, Node, aval_of, nbytes, variables
+from jaxcache.graph.splits import gathered_bytes
 
 # Operations that XLA computes inside their consumer's loop, so that their result is never stored.
-_ELEMENTWISE = frozenset(
-    """abs add add_any and bitcast_convert_type clamp convert_element_type cos div eq erf erfc exp
-    exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or
-    pow reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin slice sqrt square sub tanh transpose xor""".split()  # noqa: SIM905
-)
-# These cost nothing to repeat, so they fuse into any number of consumers.
-_GENERATORS = frozenset({"broadcast_in_dim", "iota"})
-_REDUCTIONS = frozenset(
-    {"argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
-)
-_VIEWS = frozenset({"reshape", "squeeze", "stop_gradient", "name", "copy"})
-_UPDATES = frozenset({"dynamic_update_slice", "scatter", "scatter-add"})
+_FUSIBLE = ops.ELEMENTWISE | ops.GENERATORS | {"bitcast_convert_type", "slice", "transpose"}
 
 
 def device_bytes(var: Var) -> int:
@@ -51,18 +41,18 @@ def peak_bytes(graph: Graph, *, writable: Collection[Var] = (), free: Collection
         if node in fused:
             continue
         for var in node.outputs:
-            operand = node.inputs[0] if node.op in _UPDATES else None
+            operand = node.inputs[0] if node.op in ops.UPDATES else None
             in_place = isinstance(operand, Var) and operand in held and last[operand] == step
             held[var] = held[operand] if in_place else device_bytes(var)  # type: ignore[index]
             if var in free:
                 held[var] = 0
             changes[step + 1 if in_place else step] += held[var]
             changes[last.get(var, step) + 1] -= held[var]
-        if node.bodies:
-            if node.bodies not in inside:
-                inside[node.bodies] = max(_bytes_inside(node, body) for body in node.bodies)
-            changes[step] += inside[node.bodies]
-            changes[step + 1] -= inside[node.bodies]
+        if node.bodies and node.bodies not in inside:
+            inside[node.bodies] = max(_bytes_inside(node, body) for body in node.bodies)
+        scratch = inside[node.bodies] if node.bodies else gathered_bytes(node)
+        changes[step] += scratch
+        changes[step + 1] -= scratch
     return max(itertools.accumulate(changes))
 
 
@@ -87,16 +77,17 @@ def _fused(graph: Graph) -> set[Node]:
         inner = len(node.outputs) == 1 and node.outputs[0] not in outputs
         users = consumers[node.outputs[0]] if inner else []
         absorbed = inner and all(user in loops for user in users)
-        if node.op in _VIEWS:
+        if node.op in ops.VIEWS:
             if inner:
                 fused.add(node)
             if not inner or (absorbed and len(users) == 1):
                 loops.add(node)
-        elif node.op in _ELEMENTWISE or node.op in _GENERATORS:
+        elif node.op in _FUSIBLE:
             loops.add(node)
-            if (absorbed and (len(users) == 1 or node.op in _GENERATORS)) or _folds(node, users):
+            # A generator costs nothing to repeat, so it fuses into any number of consumers.
+            if (absorbed and (len(users) == 1 or node.op in ops.GENERATORS)) or _folds(node, users):
                 fused.add(node)
-        elif node.op in _REDUCTIONS:
+        elif node.op in ops.REDUCTIONS:
             loops.add(node)
         for var in node.reads:
             consumers[var].append(node)

@@ -4,9 +4,18 @@ import dataclasses
 
 from jax.extend.core import Var
 
+from jaxcache.graph import ops
 from jaxcache.graph.graph import Graph, Node, nbytes
 
-_CONTRACTIONS = {"dot_general", "conv_general_dilated"}
+
+def preparations(graph: Graph) -> set[Node]:
+    """The nodes that only rework arguments, and can run at any time."""
+    known, found = {*graph.inputs, *graph.constants}, set()
+    for node in graph.nodes:
+        if known.issuperset(node.reads) and _can_wait(node):
+            known.update(node.outputs)
+            found.add(node)
+    return found
 
 
 def delay_preparation(graph: Graph) -> Graph:
@@ -28,8 +37,9 @@ def delay_preparation(graph: Graph) -> Graph:
             else:
                 ordered[wanted.pop()] = None
 
+    prepared = preparations(graph)
     for node in graph.nodes:
-        if all(var in depth for var in node.reads) and _can_wait(node):
+        if node in prepared:
             level = 1 + max((depth[var] for var in node.reads), default=0)
             depth.update(dict.fromkeys(node.outputs, level))
             delayed.update(dict.fromkeys(node.outputs, node))
@@ -44,4 +54,4 @@ def _can_wait(node: Node) -> bool:
     if node.eqn.effects or node.bodies:
         return False
     expands = sum(map(nbytes, node.outputs)) > sum(map(nbytes, node.inputs))
-    return expands or node.op not in _CONTRACTIONS
+    return expands or node.op not in ops.CONTRACTIONS

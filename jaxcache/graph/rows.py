@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from jaxcache.graph.graph import Node, aval_of, splice
+from jaxcache.graph.graph import Node, aval_of, like, splice
 
 
 class RowRead(NamedTuple):
@@ -83,5 +83,5 @@ def _gather(node: Node) -> RowRead | None:
 
 def _rows(node: Node, count: int) -> Var | None:
     """A variable for `count` rows of the node's operand, unless that is all of them or none."""
-    aval = aval_of(node.inputs[0])
-    return Var(aval.update(shape=(count, *aval.shape[1:]))) if 0 < count < aval.shape[0] else None
+    operand = node.inputs[0]
+    return like(operand, count) if 0 < count < aval_of(operand).shape[0] else None

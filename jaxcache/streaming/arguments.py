@@ -162,7 +162,7 @@ def _describe(leaf: Any) -> tuple[tuple[int, ...], Any, bool, Sharding | Hashabl
             leaf.shape,
             as_jax_reads_it(leaf).dtype,
             origin.weak_type,
-            (leaf.tier, origin.sharding),
+            (leaf.tier, origin.sharding or default_sharding()),
         )
     aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     return aval.shape, aval.dtype, aval.weak_type, sharding_of(leaf) or default_sharding()

@@ -15,20 +15,20 @@ UNLIMITED = sys.maxsize
 def available_on_device(device: Any, arguments: Arguments) -> int:
     """What `device` has free, and what the arguments already take of it."""
     free = free_device_bytes(device)
-    return UNLIMITED if free is None else free + _held(arguments, "device")
+    return UNLIMITED if free is None else free + held(arguments, "device")
 
 
 def available_on_host(device: Any, arguments: Arguments, device_budget: int) -> int:
     """Most of the RAM that is free or holds the arguments."""
-    available = free_host_bytes() + _held(arguments, "host")
+    available = free_host_bytes() + held(arguments, "host")
     if device.platform == "cpu":  # its device memory is this same RAM
-        available += _held(arguments, "device") - device_budget
+        available += held(arguments, "device") - device_budget
     return max(min(available, pinned_limit(device) or UNLIMITED), 0) * 4 // 5
 
 
-def _held(arguments: Arguments, tier: str) -> int:
+def held(arguments: Arguments, tier: str) -> int:
     leaves, tiers = arguments.leaves, arguments.tiers
-    held = (
+    there = (
         i for i in set(arguments.leaders) if isinstance(leaves[i], jax.Array) and tiers[i] == tier
     )
-    return sum(shard_bytes(leaves[i]) for i in held)
+    return sum(shard_bytes(leaves[i]) for i in there)

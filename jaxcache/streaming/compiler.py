@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxcache.graph.splits import with_splits
 from jaxcache.memory.abstract import holds_values, pretend_to_move
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored, Tier
@@ -15,8 +16,10 @@ from jaxcache.memory.tiers import a_device, shard_bytes
 from jaxcache.streaming import budgets, modules, traced_runner
 from jaxcache.streaming.arguments import Arguments, as_traced
 from jaxcache.streaming.executable import Executable, compile_stages, compile_whole
+from jaxcache.streaming.job import Job
 from jaxcache.streaming.placement import choose_tiers
-from jaxcache.streaming.plan import BudgetError, Job, Plan, make_plan
+from jaxcache.streaming.plan import BudgetError, Plan
+from jaxcache.streaming.planner import make_plan
 from jaxcache.streaming.read_ahead import ReadAhead
 from jaxcache.streaming.roles import Role
 from jaxcache.streaming.tracing import Trace, trace_call
@@ -48,12 +51,14 @@ class Compiler:
     out_shardings: Any
     options: dict[str, Any]
     directory: Directory
+    destination: Tier | None = None  # for all outputs, which are then made stage by stage
 
     def __post_init__(self) -> None:
         self._reader = ReadAhead()
         self._available_when_placed = 0
         self._has_modules: dict[Any, bool] = {}
         self._traces: dict[Hashable, Trace] = {}
+        self._jobs: dict[Hashable, Job] = {}
         self._plans: dict[Hashable, tuple[int, Plan]] = {}
         self._executables: dict[Hashable, tuple[Trace, Executable]] = {}
 
@@ -78,7 +83,21 @@ class Compiler:
         specs = enumerate(zip(arguments.specs, arguments.leaders, strict=True))
         sizes = tuple(shard_bytes(spec) if leader == i else 0 for i, (spec, leader) in specs)
         donated = arguments.unshared(trace.donated)
-        return Job(trace.graph, sizes, donated, trace.replaces, trace.host_outputs)
+        if (key := (trace, sizes, donated)) not in self._jobs:
+            destinations: dict[int, Tier] = dict.fromkeys(trace.host_outputs, "host")
+            if self.destination is not None:
+                destinations = dict.fromkeys(range(len(trace.out_shardings)), self.destination)
+            self._jobs[key] = Job(
+                with_splits(trace.graph, [spec.sharding for spec in arguments.specs]),
+                sizes,
+                donated,
+                trace.replaces,
+                destinations,
+                self.host_memory,
+                on_cpu=a_device(arguments.replicated).platform == "cpu",
+                is_staged=self.destination is not None,
+            )
+        return self._jobs[key]
 
     def plan(self, arguments: Arguments, budget: int | None = None) -> Plan:
         budget = self._call_budget(arguments) if budget is None else budget
@@ -108,12 +127,12 @@ class Compiler:
         """Plans and compiles, and plans again for less if the compiler needs more than planned."""
         platform, budget = a_device(arguments.replicated).platform, self._call_budget(arguments)
         options = self.options_for(platform)
-        staged = any(isinstance(leaf, Stored) for leaf in arguments.leaves)
+        staged = self.destination or any(isinstance(leaf, Stored) for leaf in arguments.leaves)
         if budget == budgets.UNLIMITED and all(tier == "device" for tier in arguments.tiers):
             return compile_whole(trace, None, arguments, options)
         plan = self.plan(arguments, budget)
         while True:
-            if staged:
+            if staged or plan.disk_bytes:
                 compiled = compile_stages(
                     trace, plan, arguments, options, self._reader, self.directory
                 )

@@ -10,6 +10,7 @@ from jax.extend.core import Var
 from jaxcache.graph.control import split_operands
 from jaxcache.graph.graph import nbytes, variables
 from jaxcache.graph.liveness import device_bytes, peak_bytes
+from jaxcache.memory.stored import Tier
 from jaxcache.streaming.schedule import Schedule, Stage
 
 
@@ -32,6 +33,18 @@ class Window(NamedTuple):
             overlaps.append(fits and _can_overlap(stage, following))
             chain = chain if overlaps[-1] else []
         return [*overlaps, False] if stages else []
+
+    def profile(self, schedule: Schedule) -> list[int]:
+        """For each stage, the room that fetched arrays take while it runs."""
+        stages = schedule.stages
+        if not schedule.is_strict or self.span < 3 or not stages:
+            return [self.nbytes] * max(len(stages), 1)
+        # The stages of a training step differ too much for one figure to serve them all.
+        sizes = [0, *(stage.fetched_bytes for stage in stages), 0]
+        return [
+            self.nbytes if stage.bodies else min(sum(sizes[k : k + 3]), self.nbytes)
+            for k, stage in enumerate(stages)
+        ]
 
     def wraps(self, stages: Sequence[Stage]) -> bool:
         """Whether the first stage of another run can be fetched during the last of this one."""
@@ -61,6 +74,9 @@ def window_bytes(schedule: Schedule, span: int) -> int:
 def _can_overlap(stage: Stage, following: Stage) -> bool:
     if stage.bodies or not following.fetches:
         return False
+    spilled = {store.target for store in stage.stores if store.start is None}
+    if spilled and any(fetch.source in spilled for fetch in following.fetches):
+        return False
     return following.row_numbers.isdisjoint(variables(stage.graph.outputs))
 
 
@@ -78,30 +94,50 @@ def _rolling_bytes(stage: Stage) -> int | None:
     return stages[0].fetched_bytes + window_bytes(stage.bodies[0], 2)
 
 
-def working_bytes(schedule: Schedule, writable: Collection[Var], free: Collection[Var]) -> int:
-    """The most that the values made by `schedule` take at once. See `peak_bytes`."""
-    alive: dict[Var, int] = {}
-    held = peak = 0
+def working_profile(
+    schedule: Schedule, writable: Collection[Var], free: Collection[Var]
+) -> tuple[int, ...]:
+    """For each stage, the most that the values made so far take at once. See `peak_bytes`."""
+    alive = dict.fromkeys(schedule.inputs, 0)
+    held, profile = sum(map(nbytes, schedule.constants)), []
     for stage in schedule.stages:
         made = {v: 0 if v in free else device_bytes(v) for v in variables(stage.graph.outputs)}
         if stage.bodies:
             own = sum(made.values()) + max(_body_bytes(stage, body) for body in stage.bodies)
         else:
-            spent = [var for var in stage.dead if var in alive or var in writable]
+            spent = [var for var in stage.dead if alive.get(var) or var in writable]
             own = peak_bytes(stage.graph, writable=spent, free=free)
-        peak = max(peak, held + own)
+        for store in stage.stores:
+            if store.tier == "device" and store.target not in alive:
+                alive[store.target] = nbytes(store.target)
+                held += alive[store.target]
+        profile.append(held + own)
         alive.update(made)
         held += sum(made.values()) - sum(alive.pop(var, 0) for var in stage.dead)
-    return peak + sum(map(nbytes, schedule.constants))
+    return tuple(profile or [held])
+
+
+def stored_peak(schedule: Schedule, tier: Tier, reused: Collection[Var]) -> int:
+    """The most that the values stored in `tier` take. `reused` ones overwrite an argument."""
+    alive: dict[Var, int] = {}
+    held = peak = 0
+    for stage in schedule.stages:
+        for _, target, to, _ in stage.stores:
+            if to == tier and target not in alive and target not in reused:
+                alive[target] = nbytes(target)
+                held += alive[target]
+        peak = max(peak, held)
+        held -= sum(alive.pop(var, 0) for var in stage.dead)
+    return peak
 
 
 def _body_bytes(stage: Stage, body: Schedule) -> int:
     node = stage.graph.nodes[0]
     if node.op == "cond":
-        return working_bytes(body, (), variables(body.outputs))
+        return max(working_profile(body, (), variables(body.outputs)))
     rows = split_operands(node, body.inputs).stacked if node.op == "scan" else []
     on_device = sum(nbytes(var) for var in rows if var not in body.offloaded)
-    return on_device + working_bytes(body, (), ())
+    return on_device + max(working_profile(body, (), ()))
 
 
 def fetched_bytes(schedule: Schedule) -> Counter[Var]:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import Var, jaxpr_as_fun
 
 from jaxcache.memory.spill import Directory
+from jaxcache.memory.tiers import in_tier, tier_of
 from jaxcache.streaming.arguments import Arguments
 from jaxcache.streaming.plan import Plan
 from jaxcache.streaming.read_ahead import ReadAhead
@@ -22,9 +23,19 @@ class Executable(NamedTuple):
 
 def program(trace: Trace, plan: Plan | None) -> Callable[..., Sequence[Any]]:
     """The call as one function to jit. If nothing moves, it is the function as it was traced."""
-    if plan is None or not (plan.moved_bytes or plan.schedule.offloaded):
+    if plan is None or not (plan.moved_bytes or plan.schedule.offloaded or plan.schedule.is_strict):
         return jaxpr_as_fun(trace.jaxpr)
     return lambda *inputs: TracedRunner(plan.window).run(plan.schedule, inputs)
+
+
+def output_shardings(trace: Trace, arguments: Arguments) -> list[Any]:
+    """Those that were asked for. Otherwise new state is split as the state that it replaces."""
+    shardings = list(trace.out_shardings)
+    for output, i in trace.replaces.items():
+        sharding = arguments.specs[i].sharding
+        if shardings[output] is None and sharding is not None and sharding.num_devices > 1:
+            shardings[output] = sharding
+    return shardings
 
 
 def compile_whole(
@@ -45,7 +56,7 @@ def compile_whole(
     outputs = [
         o for o in dict.fromkeys([*pairs, *range(len(trace.out_shardings))]) if o not in kept
     ]
-    fn = program(trace, plan)
+    fn, shardings = program(trace, plan), output_shardings(trace, arguments)
 
     def streamed(*leaves: Any) -> list[Any]:
         results = fn(*(leaf for _, leaf in sorted(zip(inputs, leaves, strict=True))))
@@ -58,7 +69,7 @@ def compile_whole(
             for slot, i in enumerate(inputs)
             if slot < len(pairs) or (i in donated and tiers[i] == "device")
         ],
-        out_shardings=[trace.out_shardings[output] for output in outputs],
+        out_shardings=[shardings[output] for output in outputs],
         compiler_options=dict(options),
     )
     compiled = jitted.lower(*(specs[i] for i in inputs)).compile()
@@ -83,11 +94,18 @@ def compile_stages(
 ) -> Executable:
     device = arguments.replicated if arguments.replicated.num_devices == 1 else None
     donated = [plan.schedule.inputs[i] for i in arguments.unshared(trace.donated)]
-    runner = StagedRunner(plan, donated, device, options, reader, directory)
+    shardings = output_shardings(trace, arguments)
+    pairs = zip(plan.schedule.outputs, shardings, strict=True)
+    wanted = {
+        var: in_tier(given, "device") for var, given in pairs if given and isinstance(var, Var)
+    }
+    runner = StagedRunner(plan, donated, device, options, reader, directory, wanted)
 
     def run(leaves: Sequence[Any]) -> list[Any]:
-        results = zip(runner(*leaves), trace.out_shardings, strict=True)
-        return [x if given is None else jax.device_put(x, given) for x, given in results]
+        return [
+            jax.device_put(x, given) if given and tier_of(x) == "device" else x
+            for x, given in zip(runner(*leaves), shardings, strict=True)
+        ]
 
-    working = max(plan.working_bytes, runner.compiled_working_bytes)
-    return Executable(run, plan.resident_bytes + plan.window.nbytes + working)
+    excess = max(runner.compiled_working_bytes - max(plan.profile), 0)
+    return Executable(run, plan.device_bytes + excess)

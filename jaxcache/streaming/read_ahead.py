@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcache.memory.buffers import aligned_size, allocate
+from jaxcache.memory.buffers import Memory, aligned_size, allocate
 from jaxcache.memory.snapshots import row_major
 from jaxcache.memory.stored import Stored
 from jaxcache.memory.threads import reader_pool, with_current_settings
@@ -122,7 +122,8 @@ class ReadAhead:
                 buffer = self._buffer[first : first + part.nbytes]
                 for task in _reads(request, part, buffer):
                     submit(task)
-                lease.results.append(functools.partial(_adopt, part, buffer))
+                # A lease may be kept for the next call, and must not keep the file open.
+                lease.results.append(functools.partial(_adopt, part.at(Memory(buffer), 0), buffer))
             else:
                 copy = functools.partial(with_current_settings(_from_host), request, shape)
                 lease.results.append(submit(copy).result)

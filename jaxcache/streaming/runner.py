@@ -11,9 +11,8 @@ from jax.extend.core import Var
 
 from jaxcache.graph.control import split_operands
 from jaxcache.graph.graph import aval_of, look_up, variables
-from jaxcache.memory.stored import Tier
 from jaxcache.streaming.costs import Window
-from jaxcache.streaming.schedule import Schedule, Stage
+from jaxcache.streaming.schedule import Schedule, Stage, Store
 
 Values = dict[Var, Any]
 
@@ -51,8 +50,15 @@ class Runner(abc.ABC):
         """The results of `stage`."""
 
     @abc.abstractmethod
-    def store(self, arrays: list[Any], tiers: list[Tier]) -> list[Any]:
-        """Each array in its tier."""
+    def hold(self, after: Any) -> Any:
+        """`after`, in a form that no work can use before all of it exists."""
+
+    @abc.abstractmethod
+    def store(self, store: Store, array: Any, target: Any, reading: list[Any]) -> Any:
+        """The new value of `store.target`, which so far is `target` or None.
+
+        `reading` are the arrays in flight that were fetched from it.
+        """
 
     @abc.abstractmethod
     def scan(self, step: Callable[..., Any], carry: Any, stacked: list[Any], like: Stage) -> Any:
@@ -100,6 +106,8 @@ class Runner(abc.ABC):
                 results = self._control(stage, look_up(values, stage.graph.nodes[0].inputs))
             else:
                 current, ahead = ahead, None
+                if schedule.is_strict:
+                    recent = list(dict.fromkeys((*recent, *stage.operands)))
                 if current is None and stage.fetches:
                     current, _ = start(stage, values, None)
                 if stage is stages[-1] and next_inputs is not None:
@@ -107,19 +115,26 @@ class Runner(abc.ABC):
                     ahead, current = start(stages[0], sources, current)
                 elif overlaps:
                     ahead, current = start(stages[k + 1], values, current)
+                elif schedule.is_strict:
+                    renewed, current = self.hold((look_up(values, recent), current))
+                    values.update(zip(recent, renewed, strict=True))
+                    del renewed
                 results = self.compute(stage, look_up(values, stage.operands), current)
                 del current
             made = variables(stage.graph.outputs)
             values.update(zip(made, results, strict=True))
             del results
-            if stage.stores:
-                leaving, targets, tiers = map(list, zip(*stage.stores, strict=True))
-                stored = self.store(look_up(values, leaving), tiers)
-                values.update(zip(targets, stored, strict=True))
-                made += targets
+            for store in stage.stores:
+                fetches = stages[k + 1].fetches if overlaps else ()
+                reading = [i for i, fetch in enumerate(fetches) if fetch.source is store.target]
+                old = values.get(store.target)
+                values[store.target] = self.store(
+                    store, values[store.source], old, [ahead[i] for i in reading]
+                )
+                made.append(store.target)
             for var in stage.dead:
                 del values[var]
-            recent = [var for var in made if var in values]
+            recent = [var for var in dict.fromkeys(made) if var in values]
         return look_up(values, schedule.outputs), ahead
 
     def _control(self, stage: Stage, operands: list[Any]) -> Sequence[Any]:
@@ -186,6 +201,11 @@ def bring(request: Request, shape: tuple[int, ...]) -> jax.Array:
         return block(0 if start is None else start, shape)
     # XLA cannot gather from the host, but it can copy one slice at a time.
     return lax.map(lambda row: block(row, (1, *shape[1:]))[0], start.reshape(-1))
+
+
+def write_rows(target: Any, rows: Any, start: Any) -> Any:
+    starts = [jnp.int32(start), *[jnp.int32(0)] * (target.ndim - 1)]
+    return lax.dynamic_update_slice(target, rows, starts, allow_negative_indices=False)
 
 
 def shapes(stage: Stage) -> list[tuple[int, ...]]:

@@ -11,16 +11,17 @@ from jax.extend.core import Var
 from jax.sharding import Sharding
 
 from jaxcache.graph.fingerprint import fingerprint
-from jaxcache.graph.graph import Graph, aval_of, variables
+from jaxcache.graph.graph import Graph, Split, aval_of, variables
+from jaxcache.memory.assembler import Assembler
 from jaxcache.memory.buffers import ALIGNMENT, aligned_size
 from jaxcache.memory.moves import move
 from jaxcache.memory.spill import Directory
-from jaxcache.memory.stored import Stored, Tier
+from jaxcache.memory.stored import Stored
 from jaxcache.memory.transfers import as_jax_reads_it
 from jaxcache.streaming.plan import Plan
 from jaxcache.streaming.read_ahead import ReadAhead
-from jaxcache.streaming.runner import Request, Runner, shapes
-from jaxcache.streaming.schedule import Schedule, Stage
+from jaxcache.streaming.runner import Request, Runner, shapes, write_rows
+from jaxcache.streaming.schedule import Schedule, Stage, Store
 
 
 @final
@@ -28,6 +29,7 @@ class StagedRunner(Runner):
     """Equal stages share an executable, so a deep model compiles no more than a few layers.
 
     `device` is the sharding of the one device that the call runs on, or None if it spans several.
+    `shardings` are those that some outputs must have.
     """
 
     def __init__(
@@ -38,11 +40,13 @@ class StagedRunner(Runner):
         options: Mapping[str, Any],
         reader: ReadAhead,
         directory: Directory,
+        shardings: Mapping[Var, Sharding],
     ) -> None:
         super().__init__(plan.window)
         self._schedule = plan.schedule
         self._reader = reader
         self._directory = directory
+        self._device, self._shardings = device, shardings
         self._executables: dict[Stage, Callable[..., Any]] = {}
         shared: dict[Hashable, Callable[..., Any]] = {}
         for stage, spent in _plain_stages(plan.schedule, donated):
@@ -57,7 +61,10 @@ class StagedRunner(Runner):
         padding = (
             2 * ALIGNMENT * max((len(stage.fetches) for stage in self._executables), default=0)
         )
-        self._buffer_bytes = aligned_size(self.window.nbytes) + padding
+        # The window is one device's, and the buffer serves all of them.
+        fetched = (fetch.target for stage in self._executables for fetch in stage.fetches)
+        parts = max((var.parts for var in fetched if isinstance(var, Split)), default=1)
+        self._buffer_bytes = aligned_size(self.window.nbytes * parts) + padding
 
     def __call__(self, *inputs: Any) -> list[Any]:
         arrays = list(map(_as_input, inputs))
@@ -82,8 +89,21 @@ class StagedRunner(Runner):
         results, in_flight.done = self._executables[stage](*operands, *in_flight.arrays())
         return results
 
-    def store(self, arrays: list[Any], tiers: list[Tier]) -> list[Any]:
-        return move(arrays, tiers, directory=self._directory)
+    def hold(self, after: Any) -> Any:
+        # Or Python would run ahead of the device, and every queued stage would hold its results.
+        return jax.block_until_ready(after)
+
+    def store(self, store: Store, array: Any, target: Any, reading: list[Any]) -> Any:
+        whole, sharding = aval_of(store.target), self._shardings.get(store.target)
+        if store.start is None:
+            array = array if sharding is None else jax.device_put(array, sharding)
+            return move([array], [store.tier], directory=self._directory)[0]
+        if store.tier == "device":
+            if target is None:
+                target = jnp.zeros(whole.shape, whole.dtype, device=sharding or self._device)
+            return _write_rows(target, array, store.start)
+        target = target or Assembler(whole, sharding or self._device, store.tier, self._directory)
+        return target.add(array, store.start)
 
     def scan(self, step: Callable[..., Any], carry: Any, stacked: list[Any], like: Stage) -> Any:
         node = like.graph.nodes[0]
@@ -124,9 +144,9 @@ def _plain_stages(
             continue
         results = variables(stage.graph.outputs)
         wanted = Counter(var.aval for var in results)
-        spent = []
+        spent, leaving = [], {store.source for store in stage.stores}
         for position, var in enumerate(stage.operands):
-            if var in owned and var in stage.dead and wanted[var.aval] > 0:
+            if var in owned and var in stage.dead and var not in leaving and wanted[var.aval] > 0:
                 wanted[var.aval] -= 1
                 spent.append(position)
         owned.update(results)
@@ -155,6 +175,9 @@ def _compile(
 def _working_bytes(compiled: jax.stages.Compiled) -> int:
     stats: Any = compiled.memory_analysis()
     return stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+
+
+_write_rows = jax.jit(write_rows, donate_argnums=0)
 
 
 @jax.jit

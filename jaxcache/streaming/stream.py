@@ -129,13 +129,13 @@ class Stream:
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """The one XLA program that a call on device and host arguments is, as `jax.jit` traces."""
         arguments = Arguments.of(args, kwargs, self._static)
-        if any(isinstance(leaf, Stored) for leaf in arguments.leaves):
+        trace, plan = self._compiler.trace(arguments), self._compiler.plan(arguments)
+        if plan.disk_bytes or any(isinstance(leaf, Stored) for leaf in arguments.leaves):
             raise ValueError(
-                "a call on Stored arrays runs stage by stage, so there is no one program: "
-                "put the arguments on the device or the host, or see `plan`"
+                "a call on Stored arrays, or one that spills to disk, runs stage by stage, so "
+                "there is no one program: keep to the device and the host, or see `plan`"
             )
-        trace = self._compiler.trace(arguments)
-        fn = executable.program(trace, self._compiler.plan(arguments))
+        fn = executable.program(trace, plan)
 
         def streamed(*args: Any, **kwargs: Any) -> Any:
             outputs = fn(*Arguments.of(args, kwargs, self._static).leaves)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxcache.memory.stored import Tier
-from jaxcache.streaming.runner import Request, Runner, bring, shapes
-from jaxcache.streaming.schedule import Stage
+from jaxcache.graph.graph import aval_of
+from jaxcache.streaming.runner import Request, Runner, bring, shapes, write_rows
+from jaxcache.streaming.schedule import Stage, Store
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -31,8 +31,21 @@ class TracedRunner(Runner):
     def compute(self, stage: Stage, operands: list[Any], in_flight: Any) -> Sequence[Any]:
         return stage.graph(*operands, *(in_flight or ()))
 
-    def store(self, arrays: list[Any], tiers: list[Tier]) -> list[Any]:
-        return jax.device_put(arrays, jax.memory.Space.Host)
+    def hold(self, after: Any) -> Any:
+        return lax.optimization_barrier(after)
+
+    def store(self, store: Store, array: Any, target: Any, reading: list[Any]) -> Any:
+        space = jax.memory.Space.Device if store.tier == "device" else jax.memory.Space.Host
+        if store.start is None:
+            return jax.device_put(array, space)
+        if target is None:
+            aval = aval_of(store.target)
+            target = lax.empty(aval.shape, aval.dtype)
+        if jax.typeof(target).memory_space != space:  # as is the type of an abstract host argument
+            target = jax.device_put(target, space)
+        if reading:  # Otherwise XLA copies the whole array, so that the read cannot see the write.
+            array, _ = lax.optimization_barrier((array, reading))
+        return write_rows(target, jax.device_put(array, space), store.start)
 
     def scan(self, step: Callable[..., Any], carry: Any, stacked: list[Any], like: Stage) -> Any:
         params = like.graph.nodes[0].params

@@ -1,0 +1,351 @@
+"""Cutting a graph into stages, by the bytes that they move."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Var
+
+from jaxcache.graph import ops
+from jaxcache.graph.control import is_control_flow, split_operands
+from jaxcache.graph.graph import Atom, Graph, Node, aval_of, copy_node, like, nbytes, variables
+from jaxcache.graph.order import delay_preparation
+from jaxcache.graph.rows import as_row_read
+from jaxcache.graph.slicing import Assembly
+from jaxcache.memory.stored import Tier
+from jaxcache.streaming.schedule import Fetch, Schedule, Stage, Store
+
+# A rewritten graph's `stage_bytes` is one block. A stage has room for a block of a weight and of
+# its two moments, and its products make no more than that.
+_BLOCKS_PER_STAGE = 3
+
+
+class Grain(NamedTuple):
+    """How finely to cut."""
+
+    stage_bytes: int  # a stage fetches at most this much, unless one operation needs more
+    hoist_bytes: int  # a loop's unchanging operands are fetched once if they take at most this
+
+
+class Output(NamedTuple):
+    """Where one of the function's outputs goes."""
+
+    tier: Tier | None = "device"  # None for an input that is returned where it lies
+    assembly: Assembly | None = None
+    into: Var | None = None  # a donated input that its blocks may overwrite
+
+
+class Rewriting(NamedTuple):
+    """What was done to a graph to keep its own values within a budget. See `Evicted`."""
+
+    spills: Mapping[Var, tuple[Var, Tier]]
+    repeats: Mapping[Node, Var]
+
+
+def cut(
+    graph: Graph,
+    offloaded: Collection[Var],
+    grain: Grain,
+    outputs: Sequence[Output] | None = None,
+    rewriting: Rewriting | None = None,
+) -> Schedule:
+    """Cuts `graph`, whose `offloaded` inputs are not on the device."""
+    atoms = iter(graph.outputs)
+    wanted = [
+        (output, [next(atoms) for _ in (output.assembly.starts if output.assembly else [0])])
+        for output in outputs or [Output()] * len(graph.outputs)
+    ]
+    spills = rewriting.spills if rewriting else {}
+    stored = {source for source, _ in spills.values()}
+    stored.update(*(variables(own) for out, own in wanted if out.tier in ("host", "disk")))
+    cutter = _Cutter(frozenset((*offloaded, *spills)), stored, grain, rewriting)
+    for node in graph.nodes:
+        cutter.add(node)
+    results = [cutter.deliver(output, own) for output, own in wanted]
+    stages = _link(cutter, variables(results), lag=bool(rewriting and grain.stage_bytes))
+    return Schedule(
+        graph.inputs, cutter.offloaded, graph.constants, stages, tuple(results), bool(rewriting)
+    )
+
+
+class _Step(NamedTuple):
+    """Nodes that stay together, what they need fetched, and the bytes that they send away."""
+
+    nodes: list[Node]
+    fetches: list[Fetch]
+    leaving: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class _Draft:
+    steps: list[_Step] = dataclasses.field(default_factory=list)
+    bodies: tuple[Schedule, ...] = ()
+    fetches: dict[Var, Fetch] = dataclasses.field(default_factory=dict)
+    moved_bytes: int = 0
+    leaving_bytes: int = 0
+    largest_move: int = 0
+    product_bytes: int = 0
+
+    def cost(self, step: _Step) -> int:
+        new = (fetch.target for fetch in step.fetches if fetch.target not in self.fetches)
+        return step.leaving + sum(map(nbytes, new))
+
+    def has_room(self, step: _Step, stage_bytes: int) -> bool:
+        if not (size := self.cost(step)):
+            return True
+        # A bias or a scale joins its matrix, however fine the grain.
+        return self.moved_bytes + size <= max(stage_bytes, max(size, self.largest_move) * 17 // 16)
+
+    def has_room_each_way(self, step: _Step, limit: int) -> bool:
+        """The link carries both ways at once, so a stage that does both wastes least."""
+        fetched, new = self.moved_bytes - self.leaving_bytes, self.cost(step) - step.leaving
+        pairs = (fetched, new), (self.leaving_bytes, step.leaving)
+        return all(
+            old + size <= max(limit, max(old, size) * 17 // 16) or not size for old, size in pairs
+        )
+
+    def append(self, step: _Step) -> None:
+        self.steps.append(step)
+        if step.fetches or step.leaving:
+            size = self.cost(step)
+            self.fetches.update((fetch.target, fetch) for fetch in step.fetches)
+            self.moved_bytes += size
+            self.leaving_bytes += step.leaving
+            self.largest_move = max(self.largest_move, size)
+        if step.nodes[0].op in ops.CONTRACTIONS:
+            self.product_bytes += nbytes(step.nodes[0].outputs[0])
+
+
+class _Cutter:
+    def __init__(
+        self,
+        offloaded: frozenset[Var],
+        stored: set[Var],
+        grain: Grain,
+        rewriting: Rewriting | None,
+    ) -> None:
+        self.offloaded = offloaded
+        self.drafts = [_Draft()]
+        self.stores: dict[Var, list[Store]] = {}
+        self.spills = rewriting.spills if rewriting else {}
+        self._rewriting = rewriting
+        self._stored = stored
+        self._grain = grain
+        self._maker: dict[Var, _Draft] = {}
+        self._delivered: set[Var] = set()
+        self._reads: dict[Var, list[tuple[int, range | None]]] | None = None
+        for away, (source, tier) in self.spills.items():
+            self.stores[source] = [Store(source, away, tier)]
+
+    def add(self, node: Node) -> None:
+        away = [var for var in node.reads if var in self.offloaded]
+        if self._rewriting and self._must_begin_a_stage(node, away):
+            self._open([])
+        if away and is_control_flow(node) and self._too_large_to_hoist(node):
+            self._descend(node)
+        elif away and away[0] is node.inputs[0] and (read := as_row_read(node)):
+            if len(away) > 1:  # the row numbers are offloaded too, and must come first
+                numbers = map(self._on_device, node.inputs[1:])
+                self.add(dataclasses.replace(node, inputs=(node.inputs[0], *numbers)))
+                return
+            if self._maker.get(read.start) is self.drafts[-1]:  # type: ignore[arg-type]
+                self._open([])
+            fetch = Fetch(away[0], read.rows if read.rest else like(read.rows), read.start)
+            # A fetched array is only lent to its stage, so rows that are the result get copied.
+            self._append(read.rest or [copy_node(fetch.target, read.rows)], [fetch])
+        else:
+            self._append([node], [Fetch(var, var) for var in away])
+
+    def deliver(self, output: Output, atoms: list[Atom]) -> Atom:
+        """What stands for an output, in its tier and in a buffer that no other output has."""
+        tier, assembly, into = output
+        if tier is None:
+            return atoms[0]
+        if assembly is not None:
+            blocks = [self._made(atom, tier) for atom in atoms]
+            starts = assembly.starts
+            fits = into is not None and self._can_overwrite(into, blocks, starts)
+            target = into if into is not None and fits else like(assembly.whole)
+            for block, start in zip(blocks, starts, strict=True):
+                self.stores.setdefault(block, []).append(Store(block, target, tier, start))
+            return target
+        (atom,) = atoms
+        if tier == "device":
+            is_free = isinstance(atom, Var) and atom not in self._delivered
+            var = atom if is_free and atom not in self.offloaded else self._copied(atom)
+            assert isinstance(var, Var)
+            self._delivered.add(var)
+            return var
+        stores = self.stores.setdefault(var := self._made(atom, tier), [])
+        # An output that is read again later is stored once for both.
+        spills = (s for s in stores if s.target in self.spills and s.target not in self._delivered)
+        if (spill := next(spills, None)) is not None:
+            stores[stores.index(spill)] = spill._replace(tier=tier)
+            self._delivered.add(spill.target)
+            return spill.target
+        stores.append(Store(var, like(var), tier))
+        return stores[-1].target
+
+    def _must_begin_a_stage(self, node: Node, away: list[Var]) -> bool:
+        assert self._rewriting is not None
+        draft = self.drafts[-1]
+        # A value cannot be fetched before it has left, and XLA would merge a repeat with its first.
+        earlier = [self.spills[var][0] for var in away if var in self.spills]
+        earlier += variables([self._rewriting.repeats.get(node)])
+        if any(self._maker.get(var) is draft for var in earlier):
+            return True
+        if node.op not in ops.CONTRACTIONS or not draft.product_bytes:
+            return False
+        # Within a stage the order is the compiler's, so stages are kept short.
+        products = draft.product_bytes + nbytes(node.outputs[0])
+        return products > _BLOCKS_PER_STAGE * self._grain.stage_bytes
+
+    def _can_overwrite(self, base: Var, blocks: list[Var], starts: Sequence[int]) -> bool:
+        """Whether no row of `base` is read after the stage that makes its new value."""
+        if self._reads is None:
+            self._reads = _reads_by_stage(self.drafts)
+            self._numbers = {draft: number for number, draft in enumerate(self.drafts)}
+        if base in self._delivered or not all(self._maker[b] in self._numbers for b in blocks):
+            return False
+        written = [-1] * aval_of(base).shape[0]
+        for block, start in zip(blocks, starts, strict=True):
+            count = aval_of(block).shape[0]
+            written[start : start + count] = [self._numbers[self._maker[block]]] * count
+        reads = self._reads.get(base, [])
+        if all(n <= min(written[rows.start : rows.stop] if rows else written) for n, rows in reads):
+            self._delivered.add(base)
+        return base in self._delivered
+
+    def _append(self, nodes: list[Node], fetches: list[Fetch]) -> None:
+        leaving = sum([nbytes(v) for node in nodes for v in node.outputs if v in self._stored])
+        step = _Step(nodes, fetches, leaving)
+        if not (fetches or leaving):
+            pass
+        elif self._rewriting:
+            limit = _BLOCKS_PER_STAGE * self._grain.stage_bytes * 17 // 16
+            if not self.drafts[-1].has_room_each_way(step, limit):
+                self._open([])
+        elif not self.drafts[-1].has_room(step, self._grain.stage_bytes):
+            self._end_where_the_last_ended(step)
+            if not self.drafts[-1].has_room(step, self._grain.stage_bytes):
+                self._open([])
+        self._extend([step])
+
+    def _end_where_the_last_ended(self, step: _Step) -> None:
+        # Layers that share a jitted function share its equations. Ending a stage where the one
+        # before ended in its layer makes stages repeat, and so share executables.
+        steps = [*self.drafts.pop().steps, step]
+        again = (i for i, s in enumerate(steps) if s.nodes[0].eqn is steps[0].nodes[0].eqn)
+        end = max(again) or len(steps) - 1
+        self._open(steps[:end])
+        self._open(steps[end:-1])
+
+    def _open(self, steps: list[_Step], bodies: tuple[Schedule, ...] = ()) -> None:
+        self.drafts.append(_Draft(bodies=bodies))
+        self._extend(steps)
+
+    def _extend(self, steps: list[_Step]) -> None:
+        draft = self.drafts[-1]
+        for step in steps:
+            draft.append(step)
+            for node in step.nodes:
+                for var in node.outputs:
+                    self._maker[var] = draft
+
+    def _made(self, atom: Atom, tier: Tier) -> Var:
+        """`atom` as the result of a stage, which can store it."""
+        if isinstance(atom, Var) and atom in self._maker:
+            return atom
+        return self._copied(atom, stored=tier != "device")
+
+    def _copied(self, atom: Atom, stored: bool = False) -> Var:
+        copy = like(atom)
+        if stored:
+            self._stored.add(copy)
+        self.add(copy_node(atom, copy))
+        return copy
+
+    def _on_device(self, atom: Atom) -> Atom:
+        return self._copied(atom) if isinstance(atom, Var) and atom in self.offloaded else atom
+
+    def _too_large_to_hoist(self, node: Node) -> bool:
+        sizes = [
+            nbytes(a) if isinstance(a, Var) and a in self.offloaded else 0 for a in node.inputs
+        ]
+        fixed, _, stacked = split_operands(node, sizes)
+        repeated = 0 if node.op == "cond" else sum(map(sum, fixed))
+        once = sum(fixed[0]) if node.op == "cond" else sum(stacked)
+        if repeated > once:
+            return repeated + once > self._grain.hoist_bytes
+        return once > self._grain.stage_bytes and node.params.get("length") != 0
+
+    def _descend(self, node: Node) -> None:
+        fixed, _, stacked = split_operands(node, range(len(node.inputs)))
+        handed_on = {*stacked, *(i for positions in fixed for i in positions)}
+        inputs = [a if i in handed_on else self._on_device(a) for i, a in enumerate(node.inputs)]
+        fixed_atoms, carried, stacked_atoms = split_operands(node, inputs)
+        bodies = []
+        for body, atoms in zip(node.bodies, fixed_atoms, strict=True):
+            pairs = zip(body.inputs, (*atoms, *carried, *stacked_atoms), strict=True)
+            away = [var for var, a in pairs if isinstance(a, Var) and a in self.offloaded]
+            bodies.append(cut(delay_preparation(body), away, self._grain))
+        self._open([_Step([dataclasses.replace(node, inputs=tuple(inputs))], [])], tuple(bodies))
+        self._open([])
+
+
+def _reads_by_stage(drafts: list[_Draft]) -> dict[Var, list[tuple[int, range | None]]]:
+    """For each variable, the stages that read it and, where that is known, which rows."""
+    reads: defaultdict[Var, list[tuple[int, range | None]]] = defaultdict(list)
+    for number, draft in enumerate(drafts):
+        for source, target, start in draft.fetches.values():
+            is_known = isinstance(start, int) and 0 <= start < aval_of(source).shape[0]
+            reads[source].append((number, _rows_at(start, target) if is_known else None))
+        for node in (node for step in draft.steps for node in step.nodes):
+            rows = None
+            if node.op == "slice" and node.params["start_indices"]:
+                rows = range(node.params["start_indices"][0], node.params["limit_indices"][0])
+            for var in node.reads:
+                reads[var].append((number, rows))
+    return reads
+
+
+def _rows_at(start: Any, block: Var) -> range:
+    return range(start, start + aval_of(block).shape[0])
+
+
+def _link(cutter: _Cutter, outputs: list[Var], lag: bool) -> tuple[Stage, ...]:
+    """Works out, from the end, what each stage takes, hands on, and is the last to need."""
+    drafts = [draft for draft in cutter.drafts if draft.steps]
+    nodes_of = [tuple(node for step in draft.steps for node in step.nodes) for draft in drafts]
+    stores_of: list[list[Store]] = [[] for _ in drafts]
+    for k, nodes in enumerate(nodes_of):
+        for store in (s for node in nodes for v in node.outputs for s in cutter.stores.get(v, ())):
+            later = drafts[k + 1 : k + 3]
+            is_urgent = store.start is None and any(
+                draft.bodies
+                or any(fetch.source is store.target for fetch in draft.fetches.values())
+                for draft in later
+            )
+            waits = lag and store.tier != "device" and later and not (is_urgent or later[0].bodies)
+            stores_of[k + bool(waits)].append(store)
+
+    needed, stages = set(outputs), []
+    for draft, nodes, stores in reversed(list(zip(drafts, nodes_of, stores_of, strict=True))):
+        made = dict.fromkeys([var for node in nodes for var in node.outputs])
+        read = dict.fromkeys([var for node in nodes for var in node.reads])
+        operands = [var for var in read if var not in made and var not in draft.fetches]
+        if cutter.offloaded and any(isinstance(v.aval, jax.ref.AbstractRef) for v in operands):
+            raise TypeError("a jax.Ref cannot be used across stages: pass and return its value")
+        results = [var for var in made if var in needed or var in cutter.stores or draft.bodies]
+        fetches = tuple(draft.fetches.values())
+        moved = [var for fetch in fetches for var in variables((fetch.source, fetch.start))]
+        used = dict.fromkeys((*operands, *moved, *results, *(store.source for store in stores)))
+        dead = [
+            v for v in used if v not in needed and (v in cutter.spills or v not in cutter.offloaded)
+        ]
+        graph = Graph((*operands, *draft.fetches), nodes, tuple(results))
+        stages.append(Stage(graph, fetches, tuple(stores), tuple(dead), draft.bodies))
+        needed.update(used)
+    return tuple(reversed(stages))

@@ -1,0 +1,169 @@
+"""Choosing a schedule that keeps a call within its budget. Nothing here touches an array.
+
+If fetching the arguments in turn is enough, the function runs as it was written. Otherwise it is
+rewritten so that its own values can leave the device too: see `Job.rewritten` and `Evictions`.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from jax.extend.core import Var
+
+from jaxcache.graph.graph import Graph, nbytes, variables
+from jaxcache.graph.slicing import Assembly
+from jaxcache.memory.sizes import format_size
+from jaxcache.memory.stored import Tier
+from jaxcache.streaming import costs
+from jaxcache.streaming.cutting import Grain, Output, Rewriting, cut
+from jaxcache.streaming.job import Job, overwriting
+from jaxcache.streaming.plan import BudgetError, Plan
+
+FINEST = Grain(0, 0)
+
+# Arrays in flight take room from resident ones, so stages are small beside the budget. Past
+# _STAGE_LIMIT a larger stage saves no overhead worth having, and delays the first computation.
+_STAGES_PER_BUDGET = 32
+_STAGE_LIMIT = 256 << 20
+
+
+def make_plan(job: Job, tiers: Sequence[Tier], budget: int) -> Plan:
+    """The coarsest plan that fits while fetching every stage ahead; failing that, the finest."""
+    plain = plan_at(job, tiers, FINEST)
+    if plain.least_bytes <= budget:
+        for grain in grains(budget) if plain.moved_bytes else ():
+            if (plan := plan_at(job, tiers, grain)).device_bytes <= budget:
+                return plan
+        return plain.narrowed(budget)
+    for grain in rewritten_grains(job, budget) if plain.resident_bytes < budget else ():
+        if (plan := plan_rewritten(job, tiers, grain, 0)).device_bytes <= budget:
+            return _with_most_room(job, tiers, grain, plan, budget)
+    finest = plan_rewritten(job, tiers, FINEST, 0)
+    if finest.least_bytes <= budget:
+        return _with_most_room(job, tiers, FINEST, finest, budget).narrowed(budget)
+    minimum = min(plain.least_bytes, finest.least_bytes)
+    advice = (
+        f": the arguments on the device take {format_size(plain.resident_bytes)} of it, "
+        "so spread them over the tiers with `place` first"
+    )
+    crowded = 2 * plain.resident_bytes > minimum or plain.resident_bytes > budget
+    raise BudgetError(budget, minimum, advice * crowded)
+
+
+def grains(budget: int) -> Iterator[Grain]:
+    """The grains worth trying before the finest, best first."""
+    stage_bytes = min(budget // _STAGES_PER_BUDGET, _STAGE_LIMIT)
+    yield Grain(stage_bytes, budget // 2)
+    yield Grain(stage_bytes // 4, stage_bytes // 4)
+
+
+def rewritten_grains(job: Job, budget: int) -> list[Grain]:
+    """Powers of two, so that budgets which are close share the work of rewriting."""
+    sizes = (1 << max(grain.stage_bytes, 1).bit_length() - 1 for grain in grains(budget))
+    return [Grain(size, size) for size in sizes]
+
+
+def plan_at(job: Job, tiers: Sequence[Tier], grain: Grain) -> Plan:
+    """The plan that cuts the function as it is at `grain`, and fetches every stage ahead."""
+    return _plan(job, tiers, grain, job.graph, [None] * len(job.graph.outputs), None)
+
+
+def plan_rewritten(job: Job, tiers: Sequence[Tier], grain: Grain, room: int) -> Plan:
+    """As `plan_at`, with `room` on the device for the values that wait for their next use."""
+    evictions, assemblies = job.rewritten(max(grain.stage_bytes, job.finest_block))
+    atoms = iter(evictions.graph.outputs)
+    staying = set()
+    for output in _outputs(job, tiers, assemblies):
+        own = [next(atoms) for _ in (output.assembly.starts if output.assembly else [0])]
+        if output.tier == "device" and output.assembly is None:
+            staying.update(variables(own))
+    evicted = evictions.apply(evictions.choose(room, staying), _offloaded(job, tiers))
+
+    # Without a budget for the host, values wait no further away than the arguments do. On a CPU
+    # the host is the same memory as the device.
+    if job.host_bytes is None or (job.on_cpu and "disk" in tiers):
+        free = 0 if "disk" in tiers else float("inf")
+    else:
+        free = job.host_bytes - sum(n for n, t in zip(job.sizes, tiers, strict=True) if t == "host")
+    spills: dict[Var, tuple[Var, Tier]] = {}
+    for away, source in evicted.spills.items():
+        spills[away] = source, "host" if nbytes(source) <= free else "disk"
+        free -= nbytes(source) * (spills[away][1] == "host")
+    return _plan(job, tiers, grain, evicted.graph, assemblies, Rewriting(spills, evicted.repeats))
+
+
+def _with_most_room(job: Job, tiers: Sequence[Tier], grain: Grain, best: Plan, budget: int) -> Plan:
+    """`best`, which evicts all it can, with as much left on the device as the budget allows."""
+    room = budget - best.device_bytes
+    if room < budget // 64:
+        return best
+    # The peak and the longest waits need not coincide, so more than the spare bytes may fit.
+    for _ in range(3):
+        plan = plan_rewritten(job, tiers, grain, room)
+        spare = budget - plan.device_bytes
+        if spare >= 0:
+            is_settled = spare < budget // 16 or not plan.evicts
+            best = plan if plan.moved_bytes <= best.moved_bytes else best
+            if is_settled:
+                break
+        elif room + 2 * spare <= 0:
+            break
+        room += spare if spare >= 0 else 2 * spare
+    return best
+
+
+def _offloaded(job: Job, tiers: Sequence[Tier]) -> list[Var]:
+    return [var for var, tier in zip(job.graph.inputs, tiers, strict=True) if tier != "device"]
+
+
+def _outputs(
+    job: Job, tiers: Sequence[Tier], assemblies: Sequence[Assembly | None]
+) -> list[Output]:
+    outputs = []
+    for position, assembly in enumerate(assemblies):
+        i = job.replaces.get(position)
+        if position in job.destinations or i is None:
+            outputs.append(Output(job.destinations.get(position, "device"), assembly))
+        elif job.is_kept(position):
+            outputs.append(Output(None))
+        else:
+            into = job.graph.inputs[i] if i in job.donated else None
+            outputs.append(Output(tiers[i], assembly, into))
+    return outputs
+
+
+def _plan(
+    job: Job,
+    tiers: Sequence[Tier],
+    grain: Grain,
+    graph: Graph,
+    assemblies: Sequence[Assembly | None],
+    rewriting: Rewriting | None,
+) -> Plan:
+    outputs = _outputs(job, tiers, assemblies)
+    spill_tiers = [tier for _, tier in rewriting.spills.values()] if rewriting else []
+    is_staged = "disk" in (*tiers, *spill_tiers) or job.is_staged
+    if is_staged:  # where threads may still be reading an offloaded array's old rows
+        outputs = [out if out.tier == "device" else out._replace(into=None) for out in outputs]
+    schedule = cut(graph, _offloaded(job, tiers), grain, outputs, rewriting)
+
+    totals = {"device": 0, "host": 0, "disk": 0}
+    for size, tier in zip(job.sizes, tiers, strict=True):
+        totals[tier] += size
+    pairs = [
+        (new, out.into) for out, new in zip(outputs, schedule.outputs, strict=True) if out.into
+    ]
+    reused = {new for new, _ in pairs if isinstance(new, Var)}
+    writable = {graph.inputs[i] for i in job.donated if tiers[i] == "device"}
+    free = overwriting(
+        graph, [(new, old) for new, old in pairs if new in reused and old in writable]
+    )
+    span = 2 if is_staged else 3  # the stage-by-stage runner lays out its own buffer
+    return Plan(
+        resident_bytes=totals["device"],
+        window=costs.Window(costs.window_bytes(schedule, span), span),
+        profile=costs.working_profile(schedule, writable, free),
+        host_bytes=totals["host"] + costs.stored_peak(schedule, "host", reused),
+        disk_bytes=totals["disk"] + costs.stored_peak(schedule, "disk", reused),
+        schedule=schedule,
+        evicts=bool(rewriting and (rewriting.spills or rewriting.repeats)),
+        disk_sources=frozenset(v for v, t in zip(graph.inputs, tiers, strict=True) if t == "disk"),
+    )
