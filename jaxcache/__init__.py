@@ -3,6 +3,7 @@
 from jaxcache import kv
 from jaxcache.generation.generate import generate
 from jaxcache.generation.model import Model
+from jaxcache.memory.checkpoints import restore, save
 from jaxcache.memory.frameworks import Framework, register_framework
 from jaxcache.memory.intermediates import IntermediatesCache
 from jaxcache.memory.report import Report, report
@@ -32,5 +33,7 @@ __all__ = [
     "pack",
     "register_framework",
     "report",
+    "restore",
+    "save",
     "stream",
 ]

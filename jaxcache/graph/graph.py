@@ -39,7 +39,7 @@ class Split(Var):
         self.splits, self.parts = splits, math.prod(n for axes in splits for _, n in axes)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Node:
     """One operation. `eqn` says what it does; its own variables are not used."""
 
@@ -48,19 +48,16 @@ class Node:
     outputs: tuple[Var, ...]
     # The functions inside: a scan's body, a while's test and body, a cond's branches.
     bodies: tuple["Graph", ...] = ()
+    op: str = dataclasses.field(init=False)
+    reads: tuple[Var, ...] = dataclasses.field(init=False)  # the distinct variables of `inputs`
 
-    @functools.cached_property
-    def op(self) -> str:
-        return self.eqn.primitive.name
+    def __post_init__(self) -> None:
+        self.op = self.eqn.primitive.name
+        self.reads = tuple({atom: None for atom in self.inputs if isinstance(atom, Var)})
 
     @property
     def params(self) -> Mapping[str, Any]:
         return self.eqn.params
-
-    @functools.cached_property
-    def reads(self) -> tuple[Var, ...]:
-        """The distinct variables among the inputs."""
-        return tuple(dict.fromkeys(variables(self.inputs)))
 
     def apply(self, args: Sequence[Any]) -> Sequence[Any]:
         primitive, source = self.eqn.primitive, self.eqn.source_info

@@ -12,7 +12,7 @@ ELEMENTWISE = _names(
     ne neg nextafter not or pow real reduce_precision rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sqrt square sub tan tanh xor"""
 )
-IDENTITIES = _names("copy name stop_gradient")
+IDENTITIES = _names("copy name reshard stop_gradient")
 VIEWS = IDENTITIES | _names("reshape squeeze")
 GENERATORS = _names("broadcast_in_dim iota")
 REDUCTIONS = _names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_sum")

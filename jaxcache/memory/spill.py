@@ -8,10 +8,11 @@ import contextlib
 import errno
 import mmap
 import os
+import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -115,8 +116,8 @@ class Extent:
         # Padding after the last array was never written, and may lie past the end of the file.
         self._file.reader.read_into(buffer[: max(self._written - offset, 0)], self._start + offset)
 
-    def __del__(self) -> None:
-        if self._written:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._written and not is_finalizing():  # by when the modules may be gone
             self._file.punch(self._start, self._written)
 
     def __deepcopy__(self, memo: object) -> Self:

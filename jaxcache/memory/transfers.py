@@ -76,7 +76,7 @@ def load(
     sources = [x if x.origin.is_wide else as_jax_reads_it(x) for x in sources]
     results: list[Any] = []
     in_flight: list[Any] = []
-    for wave in _waves(sources):
+    for wave in (range(len(sources))[part] for part in waves(sources)):
         sizes = [sources[i].nbytes for i in wave]
         buffers = dict(zip(wave, allocate_each(sizes), strict=True))
         run_reads([read for i in wave for read in sources[i].reads(buffers[i])], sum(sizes))
@@ -206,12 +206,14 @@ def _with_layout(sharding: Sharding | None, layout: Any) -> Any:
     return sharding if layout is None else Format(layout, sharding)
 
 
-def _waves(sources: Sequence[Stored]) -> Iterator[range]:
+def waves(arrays: Sequence[Any]) -> Iterator[slice]:
+    """Runs of `arrays` that are large enough to move fast, and small enough to hold."""
     first = total = 0
-    for i, source in enumerate(sources):
-        if total and total + source.nbytes > _WAVE_BYTES:
-            yield range(first, i)
+    for i, array in enumerate(arrays):
+        nbytes = array.size * array.dtype.itemsize
+        if total and total + nbytes > _WAVE_BYTES:
+            yield slice(first, i)
             first, total = i, 0
-        total += source.nbytes
-    if sources:
-        yield range(first, len(sources))
+        total += nbytes
+    if arrays:
+        yield slice(first, len(arrays))

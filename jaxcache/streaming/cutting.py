@@ -34,7 +34,11 @@ class Output(NamedTuple):
 
     tier: Tier | None = "device"  # None for an input that is returned where it lies
     assembly: Assembly | None = None
-    into: Var | None = None  # a donated input that its blocks may overwrite
+    into: Var | None = None  # a donated input that it may overwrite
+
+    @property
+    def is_stored(self) -> bool:
+        return self.tier in ("host", "disk") or self.assembly is not None
 
 
 class Rewriting(NamedTuple):
@@ -59,8 +63,9 @@ def cut(
     ]
     spills = rewriting.spills if rewriting else {}
     stored = {source for source, _ in spills.values()}
-    stored.update(*(variables(own) for out, own in wanted if out.tier in ("host", "disk")))
-    cutter = _Cutter(frozenset((*offloaded, *spills)), stored, grain, rewriting)
+    stored.update(*(variables(own) for out, own in wanted if out.is_stored))
+    in_place = {v for out, own in wanted if out.into and not out.is_stored for v in variables(own)}
+    cutter = _Cutter(frozenset((*offloaded, *spills)), stored, in_place, grain, rewriting)
     for node in graph.nodes:
         cutter.add(node)
     results = [cutter.deliver(output, own) for output, own in wanted]
@@ -123,6 +128,7 @@ class _Cutter:
         self,
         offloaded: frozenset[Var],
         stored: set[Var],
+        in_place: set[Var],
         grain: Grain,
         rewriting: Rewriting | None,
     ) -> None:
@@ -131,7 +137,7 @@ class _Cutter:
         self.stores: dict[Var, list[Store]] = {}
         self.spills = rewriting.spills if rewriting else {}
         self._rewriting = rewriting
-        self._stored = stored
+        self._stored, self._in_place = stored, in_place
         self._grain = grain
         self._maker: dict[Var, _Draft] = {}
         self._delivered: set[Var] = set()
@@ -164,7 +170,7 @@ class _Cutter:
         if tier is None:
             return atoms[0]
         if assembly is not None:
-            blocks = [self._made(atom, tier) for atom in atoms]
+            blocks = [self._made(atom) for atom in atoms]
             starts = assembly.starts
             fits = into is not None and self._can_overwrite(into, blocks, starts)
             target = into if into is not None and fits else like(assembly.whole)
@@ -178,7 +184,7 @@ class _Cutter:
             assert isinstance(var, Var)
             self._delivered.add(var)
             return var
-        stores = self.stores.setdefault(var := self._made(atom, tier), [])
+        stores = self.stores.setdefault(var := self._made(atom), [])
         # An output that is read again later is stored once for both.
         spills = (s for s in stores if s.target in self.spills and s.target not in self._delivered)
         if (spill := next(spills, None)) is not None:
@@ -196,7 +202,14 @@ class _Cutter:
         earlier += variables([self._rewriting.repeats.get(node)])
         if any(self._maker.get(var) is draft for var in earlier):
             return True
-        if node.op not in ops.CONTRACTIONS or not draft.product_bytes:
+        if not draft.product_bytes:
+            return False
+        # Unless a product that reads a weight is sure to be over, XLA updates a copy of the weight.
+        if any(
+            var in self._in_place and nbytes(var) * 16 > draft.product_bytes for var in node.outputs
+        ):
+            return True
+        if node.op not in ops.CONTRACTIONS:
             return False
         # Within a stage the order is the compiler's, so stages are kept short.
         products = draft.product_bytes + nbytes(node.outputs[0])
@@ -254,11 +267,11 @@ class _Cutter:
                 for var in node.outputs:
                     self._maker[var] = draft
 
-    def _made(self, atom: Atom, tier: Tier) -> Var:
+    def _made(self, atom: Atom) -> Var:
         """`atom` as the result of a stage, which can store it."""
         if isinstance(atom, Var) and atom in self._maker:
             return atom
-        return self._copied(atom, stored=tier != "device")
+        return self._copied(atom, stored=True)
 
     def _copied(self, atom: Atom, stored: bool = False) -> Var:
         copy = like(atom)

@@ -53,10 +53,13 @@ class Job:
         return i is not None and self.graph.outputs[output] is self.graph.inputs[i]
 
     @functools.cached_property
+    def state_bytes(self) -> int:
+        return sum(self.sizes) + sum(nbytes(self.graph.outputs[o]) for o in self.destinations)
+
+    @functools.cached_property
     def finest_block(self) -> int:
         """Smaller blocks would save little beside what one product needs, and be very many."""
-        total = sum(self.sizes) + sum(nbytes(self.graph.outputs[o]) for o in self.destinations)
-        return max(self._largest_product // 16, total // _MOST_BLOCKS, 256)
+        return max(self._largest_product // 16, self.state_bytes // _MOST_BLOCKS, 256)
 
     @functools.cached_property
     def _largest_product(self) -> int:

@@ -12,7 +12,15 @@ from jaxcache.streaming import costs
 from jaxcache.streaming.cutting import Grain
 from jaxcache.streaming.job import Job
 from jaxcache.streaming.plan import BudgetError, Plan
-from jaxcache.streaming.planner import FINEST, grains, plan_at, plan_rewritten, rewritten_grains
+from jaxcache.streaming.planner import (
+    FINEST,
+    grains,
+    plan_at,
+    plan_rewritten,
+    rewritten_grains,
+    with_most_room,
+    without_collection,
+)
 
 # Below this, the cost of a transfer is its latency, so such arrays are the first to stay.
 _SMALL_BYTES = 64 << 10
@@ -21,6 +29,7 @@ _HEADROOM_BYTES = 128 << 20
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
+@without_collection()
 def choose_tiers(
     job: Job,
     *,
@@ -121,7 +130,7 @@ class _Placer:
             emptied = plan(self._movable, FINEST)
             return [(self._ranked(emptied), emptied)] * (emptied.least_bytes <= self._budget)
         if sum(job.sizes) < target and (resident := plan((), grain)).device_bytes <= target:
-            return [([], resident)]
+            return [([], with_most_room(job, self.tiers_without(()), grain, resident, target))]
 
         # Values that wait only briefly are not worth moving, so some room is kept for them.
         room = min(self._budget // 16, target - emptied.device_bytes)
@@ -129,12 +138,18 @@ class _Placer:
         for output, i in job.replaces.items():  # Undonated, new state lies beside the old.
             costs_of[i] *= 1 if i in job.donated or job.is_kept(output) else 2
         away, spare = self._ranked(emptied), target - emptied.device_bytes - room
+        best = away, emptied
+        # Less is in flight when more is resident, so the first guess may leave room.
         for _ in range(4):
             rest = _left_over(away, costs_of, spare)
-            if (excess := (found := plan(rest, grain)).device_bytes - target) <= 0:
-                return [(rest, found)]
-            spare -= 2 * excess
-        return [(away, emptied)]
+            if len(rest) == len(best[0]):
+                break
+            if (slack := target - (found := plan(rest, grain)).device_bytes) >= 0:
+                best = rest, found
+                if slack - room < self._budget // 32:
+                    break
+            spare += slack - room if slack >= 0 else 2 * slack
+        return [best]
 
     def _ranked(self, emptied: Plan) -> list[int]:
         grain = next(grains(self._budget))

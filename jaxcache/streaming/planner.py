@@ -4,6 +4,8 @@ If fetching the arguments in turn is enough, the function runs as it was written
 rewritten so that its own values can leave the device too: see `Job.rewritten` and `Evictions`.
 """
 
+import contextlib
+import gc
 from collections.abc import Iterator, Sequence
 
 from jax.extend.core import Var
@@ -25,6 +27,19 @@ _STAGES_PER_BUDGET = 32
 _STAGE_LIMIT = 256 << 20
 
 
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Planning makes a million objects and no cycles. Scanning them would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_collection()
 def make_plan(job: Job, tiers: Sequence[Tier], budget: int) -> Plan:
     """The coarsest plan that fits while fetching every stage ahead; failing that, the finest."""
     plain = plan_at(job, tiers, FINEST)
@@ -35,10 +50,10 @@ def make_plan(job: Job, tiers: Sequence[Tier], budget: int) -> Plan:
         return plain.narrowed(budget)
     for grain in rewritten_grains(job, budget) if plain.resident_bytes < budget else ():
         if (plan := plan_rewritten(job, tiers, grain, 0)).device_bytes <= budget:
-            return _with_most_room(job, tiers, grain, plan, budget)
+            return with_most_room(job, tiers, grain, plan, budget)
     finest = plan_rewritten(job, tiers, FINEST, 0)
     if finest.least_bytes <= budget:
-        return _with_most_room(job, tiers, FINEST, finest, budget).narrowed(budget)
+        return with_most_room(job, tiers, FINEST, finest, budget).narrowed(budget)
     minimum = min(plain.least_bytes, finest.least_bytes)
     advice = (
         f": the arguments on the device take {format_size(plain.resident_bytes)} of it, "
@@ -56,9 +71,13 @@ def grains(budget: int) -> Iterator[Grain]:
 
 
 def rewritten_grains(job: Job, budget: int) -> list[Grain]:
-    """Powers of two, so that budgets which are close share the work of rewriting."""
-    sizes = (1 << max(grain.stage_bytes, 1).bit_length() - 1 for grain in grains(budget))
-    return [Grain(size, size) for size in sizes]
+    """As `grains`. A stage moves several blocks each way, so a block is smaller than a stage.
+
+    They are powers of two, so that budgets which are close share the work of rewriting.
+    """
+    size = max(min(budget // 64, job.state_bytes // 128, _STAGE_LIMIT // 4), 4)
+    size = 1 << size.bit_length() - 1
+    return [Grain(size, size), Grain(size // 4, size // 4)]
 
 
 def plan_at(job: Job, tiers: Sequence[Tier], grain: Grain) -> Plan:
@@ -90,23 +109,23 @@ def plan_rewritten(job: Job, tiers: Sequence[Tier], grain: Grain, room: int) -> 
     return _plan(job, tiers, grain, evicted.graph, assemblies, Rewriting(spills, evicted.repeats))
 
 
-def _with_most_room(job: Job, tiers: Sequence[Tier], grain: Grain, best: Plan, budget: int) -> Plan:
-    """`best`, which evicts all it can, with as much left on the device as the budget allows."""
-    room = budget - best.device_bytes
-    if room < budget // 64:
-        return best
-    # The peak and the longest waits need not coincide, so more than the spare bytes may fit.
-    for _ in range(3):
-        plan = plan_rewritten(job, tiers, grain, room)
-        spare = budget - plan.device_bytes
-        if spare >= 0:
-            is_settled = spare < budget // 16 or not plan.evicts
-            best = plan if plan.moved_bytes <= best.moved_bytes else best
-            if is_settled:
-                break
-        elif room + 2 * spare <= 0:
+def with_most_room(job: Job, tiers: Sequence[Tier], grain: Grain, bare: Plan, budget: int) -> Plan:
+    """`bare`, which evicts all it can, with as much left on the device as the budget allows."""
+    best, fitting, failing = bare, 0, None
+    room = budget - bare.device_bytes
+    # The peak and the longest waits need not coincide, so the right room takes a few tries.
+    for _ in range(4):
+        if room - fitting < budget // 64:
             break
-        room += spare if spare >= 0 else 2 * spare
+        plan = plan_rewritten(job, tiers, grain, room)
+        if (spare := budget - plan.device_bytes) < 0:
+            failing, room = room, max(room + 2 * spare, (fitting + room) // 2)
+            continue
+        gained_little = best is not bare and plan.moved_bytes > 0.98 * best.moved_bytes
+        best = min(plan, best, key=lambda plan: plan.moved_bytes) if plan.evicts else plan
+        if spare < budget // 16 or gained_little or not plan.evicts:
+            break
+        fitting, room = room, room + spare if failing is None else (room + failing) // 2
     return best
 
 

@@ -57,7 +57,7 @@ class Runner(abc.ABC):
     def store(self, store: Store, array: Any, target: Any, reading: list[Any]) -> Any:
         """The new value of `store.target`, which so far is `target` or None.
 
-        `reading` are the arrays in flight that were fetched from it.
+        `reading` are values that may have been made from it, and may not exist yet.
         """
 
     @abc.abstractmethod
@@ -125,13 +125,14 @@ class Runner(abc.ABC):
             values.update(zip(made, results, strict=True))
             del results
             for store in stage.stores:
-                fetches = stages[k + 1].fetches if overlaps else ()
-                reading = [i for i, fetch in enumerate(fetches) if fetch.source is store.target]
+                fetches = enumerate(stages[k + 1].fetches if overlaps else ())
+                reading = [ahead[i] for i, fetch in fetches if fetch.source is store.target]
+                if store.target in stage.operands:
+                    reading = look_up(values, stage.graph.outputs)
                 old = values.get(store.target)
-                values[store.target] = self.store(
-                    store, values[store.source], old, [ahead[i] for i in reading]
-                )
+                values[store.target] = self.store(store, values[store.source], old, reading)
                 made.append(store.target)
+                del old, reading
             for var in stage.dead:
                 del values[var]
             recent = [var for var in dict.fromkeys(made) if var in values]

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import stat
+import subprocess
 import sys
 
 import jax.numpy as jnp
@@ -86,3 +87,8 @@ def test_a_full_disk_is_named_and_loses_nothing(park, tmp_path):
     assert all(x.all() for x in value)
     assert jc.onload(earlier).tolist() == [0, 1, 2, 3, 4]
     assert jc.onload(park(value[0], "disk", directory=tmp_path)).sum() == 10
+
+
+def test_a_process_that_ends_with_arrays_on_disk_says_nothing():
+    code = "import jax, jaxcache; jax.kept = jaxcache.offload(jax.numpy.ones(2), 'disk')"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b""

@@ -1,16 +1,20 @@
 """Device memory and overlap, by the H100 compiler's own plan."""
 
+import functools
+import itertools
 import json
 import math
 import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxcache as jc
 from interop.models import abstract_model
 from tests import h100
+from tests.streaming import training
 
 pytestmark = h100.needs_compiler
 
@@ -109,3 +113,50 @@ def test_a_70b_decoding_step_fits_in_8_gib(tmp_path):
     assert (
         sum(size for size, overlapped in found if overlapped) > 0.99 * run.plan(*args).moved_bytes
     )
+
+
+def mlp_step(fn, optimizer):
+    """24 layers, with 3 GiB of fp32 weights."""
+
+    def block(x, p):
+        return x + jax.nn.gelu(x @ p["up"]) @ p["down"]
+
+    def weights(*stack):
+        shapes = {"up": (*stack, 2048, 8192), "down": (*stack, 8192, 2048)}
+        return {name: h100.spec(shape, jnp.float32) for name, shape in shapes.items()}
+
+    params = weights(24) if fn is training.scanned else [weights()] * 24
+    tx = training.OPTIMIZERS[optimizer]
+    state = h100.specs((params, *jax.eval_shape(lambda p: (tx.init(p), jax.random.key(0)), params)))
+    step = training.train_step(functools.partial(fn, layer=block), tx)
+    return step, state, h100.spec((2048, 2048), jnp.float32)
+
+
+@pytest.mark.parametrize("fn", [training.unrolled, training.scanned])
+@pytest.mark.parametrize("optimizer", ["adamw", "clipped"])
+def test_training_takes_a_tenth_of_jit_s_memory(fn, optimizer):
+    step, *args = mlp_step(fn, optimizer)
+    budget = h100.compile(jax.jit(step, donate_argnums=0), *args).device_bytes // 10
+    run = jc.stream(step, budget, "1TB", donate_argnums=0)
+    args = run.place(*args)
+    compiled = h100.compile(run, *args)
+    assert compiled.device_bytes <= budget
+    assert compiled.host_bytes <= 1.1 * run.plan(*args).host_bytes  # state is updated in place
+
+
+@pytest.mark.parametrize(
+    ("fn", "optimizer"), [(training.unrolled, "adamw"), (training.scanned, "clipped")]
+)
+def test_ten_budgets_from_the_least_to_resident(fn, optimizer):
+    step, *args = mlp_step(fn, optimizer)
+    with pytest.raises(jc.BudgetError) as refusal:
+        jc.stream(step, 0, "1TB", donate_argnums=0).place(*args)
+    resident = h100.compile(jax.jit(step, donate_argnums=0), *args).device_bytes
+    moved = []
+    for budget in np.linspace(refusal.value.minimum, resident, 10).astype(int).tolist():
+        run = jc.stream(step, budget, "1TB", donate_argnums=0)
+        placed = run.place(*args)
+        assert h100.compile(run, *placed).device_bytes <= budget
+        moved.append(run.plan(*placed).moved_bytes)
+    assert all(a > b or a == b == 0 for a, b in itertools.pairwise(moved)), moved
+    assert moved[-1] == 0

@@ -9,7 +9,18 @@ from flax import nnx
 
 import jaxcache as jc
 from tests.streaming import training
-from tests.streaming.training import DEPTH, MATRIX_BYTES, MODELS, OPTIMIZERS, WIDTH, batch, problem
+from tests.streaming.training import (
+    DEPTH,
+    MATRIX_BYTES,
+    MODELS,
+    OPTIMIZERS,
+    WIDTH,
+    assert_close,
+    batch,
+    problem,
+    tiers,
+    values,
+)
 
 pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
 
@@ -23,23 +34,6 @@ def squeezed(step, *args, host_memory="1GB", share=3, **options):
         jc.stream(step, 0, host_memory, **options).place(*args)
     assert refusal.value.minimum < whole / 2
     return jc.stream(step, max(whole // share, refusal.value.minimum), host_memory, **options)
-
-
-def values(tree):
-    def plain(x):
-        is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-        return np.asarray(jax.random.key_data(x) if is_key else x, np.float64)
-
-    return [plain(x) for x in jax.tree.leaves(jc.onload(tree))]
-
-
-def assert_close(got, want, tolerance=1e-5):
-    for a, b in zip(values(got), values(want), strict=True):
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(initial=1e-30))
-
-
-def tiers(tree):
-    return [jc.report(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def check_steps(step, state, run, tolerance=1e-5, batch=batch):

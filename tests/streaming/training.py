@@ -8,6 +8,8 @@ import numpy as np
 import optax
 from flax import linen
 
+import jaxcache as jc
+
 DEPTH, WIDTH, ROWS = 6, 64, 48
 MATRIX_BYTES = 4 * WIDTH * WIDTH
 
@@ -116,3 +118,20 @@ def problem(model="unrolled", optimizer="adamw"):
 
 def batch(number):
     return normal(100 + number, ROWS, WIDTH)
+
+
+def values(tree):
+    def plain(x):
+        is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(x) if is_key else x, np.float64)
+
+    return [plain(x) for x in jax.tree.leaves(jc.onload(tree))]
+
+
+def assert_close(got, want, tolerance=1e-5):
+    for a, b in zip(values(got), values(want), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(initial=1e-30))
+
+
+def tiers(tree):
+    return [jc.report(leaf) for leaf in jax.tree.leaves(tree)]

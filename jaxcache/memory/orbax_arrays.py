@@ -1,0 +1,72 @@
+"""Teaching Orbax to write and read arrays on disk, as it does JAX arrays but a few at a time."""
+
+import asyncio
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from orbax.checkpoint import type_handlers
+
+from jaxcache.memory.moves import move
+from jaxcache.memory.spill import Directory
+from jaxcache.memory.stored import Stored
+from jaxcache.memory.tiers import default_sharding, in_tier, sharding_of, tier_of
+from jaxcache.memory.transfers import waves
+
+
+@dataclasses.dataclass
+class _Like(ocp.ArrayRestoreArgs):
+    like: Any = None
+    directory: Directory = None
+
+
+class _Handler(type_handlers.ArrayHandler):
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
+        for wave in waves(values):
+            arrays = [move([x], ["host"])[0] if isinstance(x, Stored) else x for x in values[wave]]
+            for write in await super().serialize(arrays, infos[wave], args and args[wave]):
+                await asyncio.to_thread(write.result)
+        return []
+
+    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Any:
+        results: list[Any] = []
+        for wave in waves([arg.like for arg in args]):
+            arrays = await super().deserialize(infos[wave], args[wave])
+            results += map(_as_its_like, arrays, args[wave])
+        return results
+
+
+def checkpointer() -> ocp.Checkpointer:
+    registry = type_handlers.create_type_handler_registry(
+        *(
+            (kind, type_handlers.get_type_handler(kind))
+            for kind in (int, float, str, np.number, np.ndarray)
+        )
+    )
+    # The store is where Orbax notes which arrays are PRNG keys.
+    standard: Any = type_handlers.get_type_handler(jax.Array)
+    handler = _Handler(array_metadata_store=standard._array_metadata_store)
+    registry.add(jax.Array, handler, lambda kind: issubclass(kind, jax.Array | Stored))
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+
+
+def saving(state: Any) -> Any:
+    return ocp.args.PyTreeSave(state)
+
+
+def restoring(like: Any, directory: Directory) -> Any:
+    def arguments(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array | Stored | jax.ShapeDtypeStruct):
+            return ocp.RestoreArgs(type(leaf))
+        tier = "device" if tier_of(leaf) == "device" else "host"
+        sharding = in_tier(sharding_of(leaf) or default_sharding(), tier)
+        return _Like(jax.Array, sharding=sharding, like=leaf, directory=directory)
+
+    return ocp.args.PyTreeRestore(like, restore_args=jax.tree.map(arguments, like))
+
+
+def _as_its_like(array: Any, arguments: _Like) -> Any:
+    return move([array], [tier_of(arguments.like)], directory=arguments.directory)[0]
