@@ -1,4 +1,4 @@
-"""Run models that do not fit in accelerator memory, in JAX."""
+"""Run and train models that do not fit in accelerator memory, in JAX."""
 
 from jaxcache import kv
 from jaxcache.generation.generate import generate

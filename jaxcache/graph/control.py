@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from jaxcache.graph.graph import Node
+from jaxcache.graph.graph import Graph, Node
 
 T = TypeVar("T")
 
@@ -19,6 +19,13 @@ class Operands(NamedTuple, Generic[T]):
 def is_control_flow(node: Node) -> bool:
     """Whether `node` chooses or repeats at run time. `lax.platform_dependent` does not."""
     return node.op in ("scan", "while", "cond") and not node.params.get("branches_platforms")
+
+
+def branch_for(node: Node, platform: str | None) -> Graph | None:
+    """The branch that a `lax.platform_dependent` takes on `platform`, or else its default."""
+    choices = list(zip(node.params.get("branches_platforms") or (), node.bodies, strict=False))
+    named = (body for platforms, body in choices if platforms and platform in platforms)
+    return next(named, None) or next((body for platforms, body in choices if not platforms), None)
 
 
 def split_operands(node: Node, operands: Sequence[T]) -> Operands[T]:

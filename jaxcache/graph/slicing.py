@@ -14,7 +14,7 @@ import jax
 from jax.extend.core import Var
 
 from jaxcache.graph import blocks, ops
-from jaxcache.graph.control import is_control_flow, split_operands
+from jaxcache.graph.control import branch_for, is_control_flow, split_operands
 from jaxcache.graph.graph import (
     Atom,
     Graph,
@@ -51,9 +51,11 @@ class Sliced(NamedTuple):
     outputs: tuple[Assembly | None, ...]  # for each output of the function
 
 
-def slice_graph(graph: Graph, block_bytes: int, assembled: Collection[int]) -> Sliced:
+def slice_graph(
+    graph: Graph, block_bytes: int, assembled: Collection[int], platform: str | None
+) -> Sliced:
     """`graph` in blocks of about `block_bytes`. The `assembled` outputs may come in blocks too."""
-    slicer = _Slicer(graph, block_bytes)
+    slicer = _Slicer(graph, block_bytes, platform)
     atoms: list[Atom] = []
     outputs: list[Assembly | None] = []
     for position, atom in enumerate(slicer.inline(graph, graph.inputs)):
@@ -70,10 +72,10 @@ def slice_graph(graph: Graph, block_bytes: int, assembled: Collection[int]) -> S
 class _Slicer:
     """Operations that can run by rows wait until some rows, or the whole, are asked for."""
 
-    def __init__(self, graph: Graph, block_bytes: int) -> None:
+    def __init__(self, graph: Graph, block_bytes: int, platform: str | None) -> None:
         self.nodes: list[Node] = []
         self.constants: dict[Var, Any] = {}
-        self._block_bytes = block_bytes
+        self._block_bytes, self._platform = block_bytes, platform
         self._inputs = set(graph.inputs)
         self._waiting: dict[Var, tuple[Node, list[int], int]] = {}  # row operands, chain length
         self._stacks: dict[Var, Cuts] = {}  # what scans have made, which is only in `_blocks`
@@ -136,6 +138,9 @@ class _Slicer:
     def _add(self, node: Node) -> Sequence[Atom]:
         if node.op == "remat2":  # Stages keep its recomputation apart from the first run.
             return self.inline(node.bodies[0], node.inputs)
+        # Differentiated, a choice by platform hands its backward pass copies of all its operands.
+        if node.op == "cond" and (branch := branch_for(node, self._platform)):
+            return self.inline(branch, node.inputs[1:])
         if is_control_flow(node):
             if node.op == "scan" and (count := self._steps_per_block(node)):
                 return self._scan(node, count)

@@ -42,6 +42,14 @@ def current_settings() -> Settings:
     return jax.eval_shape(probe)[0]
 
 
+def _platform(arguments: Arguments) -> str | None:
+    device = a_device(arguments.replicated)
+    if device.platform == "gpu":
+        return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    is_abstract = not any(map(holds_values, arguments.leaves))
+    return None if is_abstract and device.platform == "cpu" else device.platform
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Compiler:
     fn: Callable[..., Any]
@@ -84,7 +92,7 @@ class Compiler:
         specs = enumerate(zip(arguments.specs, arguments.leaders, strict=True))
         sizes = tuple(shard_bytes(spec) if leader == i else 0 for i, (spec, leader) in specs)
         donated = arguments.unshared(trace.donated)
-        if (key := (trace, sizes, donated)) not in self._jobs:
+        if (key := (trace, sizes, donated, platform := _platform(arguments))) not in self._jobs:
             destinations: dict[int, Tier] = dict.fromkeys(trace.host_outputs, "host")
             if self.destination is not None:
                 destinations = dict.fromkeys(range(len(trace.out_shardings)), self.destination)
@@ -95,7 +103,7 @@ class Compiler:
                 trace.replaces,
                 destinations,
                 self.host_memory,
-                on_cpu=a_device(arguments.replicated).platform == "cpu",
+                platform,
                 is_staged=self.destination is not None,
             )
         return self._jobs[key]

@@ -34,14 +34,16 @@ class Job:
     replaces: Mapping[int, int]  # the input whose tier an output lands in
     destinations: Mapping[int, Tier]  # for outputs that are sent to a tier of their own
     host_bytes: int | None  # the host's budget, which values that wait there must keep to
-    on_cpu: bool
+    platform: (
+        str | None
+    )  # as `lax.platform_dependent` names it; None if it could be lowered for any
     is_staged: bool  # whether it runs stage by stage even with nothing on disk
     _rewritten: dict[int, Rewritten] = dataclasses.field(default_factory=dict)
 
     def rewritten(self, block_bytes: int) -> Rewritten:
         if block_bytes not in self._rewritten:
             changed = [o for o in (*self.replaces, *self.destinations) if not self.is_kept(o)]
-            graph, assemblies = slice_graph(self.graph, block_bytes, set(changed))
+            graph, assemblies = slice_graph(self.graph, block_bytes, set(changed), self.platform)
             small = max(min(self._largest_operation, 8 * block_bytes) // 256, 1)
             evictions = Evictions(interleave(graph), 2 * block_bytes, small)
             self._rewritten[block_bytes] = Rewritten(evictions, assemblies)

@@ -98,7 +98,7 @@ def plan_rewritten(job: Job, tiers: Sequence[Tier], grain: Grain, room: int) -> 
 
     # Without a budget for the host, values wait no further away than the arguments do. On a CPU
     # the host is the same memory as the device.
-    if job.host_bytes is None or (job.on_cpu and "disk" in tiers):
+    if job.host_bytes is None or (job.platform == "cpu" and "disk" in tiers):
         free = 0 if "disk" in tiers else float("inf")
     else:
         free = job.host_bytes - sum(n for n, t in zip(job.sizes, tiers, strict=True) if t == "host")

@@ -40,6 +40,7 @@ def stream(
     """`fn`, compiled to run within `device_memory` on arguments that may lie in any tier.
 
     Each offloaded array is brought to the device one stage before its use, and dropped after it.
+    The function's own values, such as activations and gradients, leave the device if they must.
 
     Args:
         fn: Any function that `jax.jit` or `nnx.jit` takes.
