@@ -10,7 +10,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 ON_CPU, ON_GPU = (
-    ["values", "disk", "command", "resident", "training"],
+    ["values", "disk", "command", "resident", "training", "finetune", "large_step"],
     ["values", "stages", "gpu", "training"],
 )
 

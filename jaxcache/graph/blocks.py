@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Literal
 
 from jaxcache.graph import ops
 from jaxcache.graph.graph import Node, aval_of
@@ -62,6 +63,16 @@ def on_rows(eqn: Any, count: int) -> Any:
     return eqn.replace(params={**eqn.params, name: (count, *eqn.params[name][1:])})
 
 
+def padded_span(node: Node) -> tuple[int, int] | None:
+    """The rows that the operand of a `pad` lands in, if it only adds rows of zeros."""
+    (before, after, between), *others = node.params["padding_config"]
+    operand, value = node.inputs
+    if not isinstance(value, Literal) or value.val != 0 or not aval_of(operand).size:
+        return None
+    is_plain = min(before, after) >= 0 and not between and not any(map(any, others))
+    return (int(before), int(before) + aval_of(operand).shape[0]) if is_plain else None
+
+
 # These are traced once for each kind of arguments, so they are plain functions of their arguments.
 
 
@@ -71,6 +82,10 @@ def take_rows(start: int, stop: int, array: Any) -> Any:
 
 def join_rows(*blocks: Any) -> Any:
     return lax.concatenate(blocks, 0)
+
+
+def zero_rows(count: int, like: Any) -> Any:
+    return lax.full_like(like, 0, shape=(count, *like.shape[1:]))
 
 
 def only_row(block: Any) -> Any:

@@ -37,6 +37,7 @@ _LONGEST_CHAIN = 100  # of operations that wait to be asked for, which are made 
 _SMALL_STACK = 16
 
 Cuts = tuple[int, ...]  # the first row of each block, then the number of rows
+Parts = dict[tuple[int, int], Atom]  # blocks, by their first row and their end
 
 
 class Assembly(NamedTuple):
@@ -78,7 +79,7 @@ class _Slicer:
         self._block_bytes, self._platform = block_bytes, platform
         self._inputs = set(graph.inputs)
         self._waiting: dict[Var, tuple[Node, list[int], int]] = {}  # row operands, chain length
-        self._stacks: dict[Var, Cuts] = {}  # what scans have made, which is only in `_blocks`
+        self._stacks: dict[Var, tuple[Cuts, Parts]] = {}  # values that were made in blocks
         self._wholes: dict[Var, Atom] = {}
         self._blocks: dict[tuple[Var, int, int], Atom] = {}
         self._only_rows: dict[Var, Atom] = {}
@@ -146,10 +147,14 @@ class _Slicer:
                 return self._scan(node, count)
             if node.op == "cond" and self._is_large(node.outputs) and _can_run_unasked(node):
                 return self._select(node)
+        if node.op in ("pad", "add_any", "stack") and (parts := self._stacked_parts(node)):
+            return [self._stack(node.outputs[0], parts)]
         first = node.inputs[0] if node.inputs else None
         if isinstance(first, Var) and first in self._cuts:
             if node.op in blocks.COMBINATIONS and 0 in node.params["axes"]:
                 return [self._reduce(node, first)]
+            if node.op == "unstack" and node.params["axis"] == 0:
+                return [self._row(self.rows(first, i, i + 1)) for i in range(len(node.outputs))]
             if node.op == "slice" and (read := as_row_read(node)) and isinstance(read.start, int):
                 block = self.rows(first, read.start, read.start + aval_of(read.rows).shape[0])
                 return self._emit(applied(read.rest[0], (block,))) if read.rest else [block]
@@ -179,6 +184,29 @@ class _Slicer:
         if not self._from_stacks.isdisjoint(operands):
             self._from_stacks.add(result)
         return [result]
+
+    def _stacked_parts(self, node: Node) -> Parts | None:
+        """The rows that are not zero, if `node` builds the gradient of `w[i]` or of `unstack(w)`."""
+        if not self._is_large(node.outputs) or any(splits_of(node.outputs[0])[:1]):
+            return None
+        if node.op == "stack":
+            rows = enumerate(node.inputs if node.params["axis"] == 0 else ())
+            return {(i, i + 1): self._as_block(row) for i, row in rows}
+        if node.op == "pad":
+            block, span = node.inputs[0], blocks.padded_span(node)
+            return None if span is None else {span: self.whole(block)}
+        if not all(isinstance(var, Var) and var in self._stacks for var in node.inputs):
+            return None
+        a, b = (self._stacks[var][1] for var in variables(node.inputs))
+        return a | b if all(x[1] <= y[0] or y[1] <= x[0] for x in a for y in b) else None
+
+    def _stack(self, var: Var, parts: Parts) -> Var:
+        """Makes `var` a value that exists only as `parts`, with zeros between them."""
+        cuts = tuple(sorted({0, aval_of(var).shape[0], *itertools.chain(*parts)}))
+        self._stacks[var], self._cuts[var] = (cuts, parts), cuts
+        self._blocks.update(((var, *span), block) for span, block in parts.items())
+        self._from_stacks.add(var)
+        return var
 
     def _reduce(self, node: Node, operand: Var) -> Atom:
         partials = [
@@ -220,8 +248,8 @@ class _Slicer:
     def _scan(self, node: Node, count: int) -> list[Atom]:
         (fixed,), carried, stacked = split_operands(node, node.inputs)
         length, stacks = node.params["length"], list(node.outputs[len(carried) :])
-        cuts = (*range(0, length, count), length)
-        spans = list(itertools.pairwise(cuts))
+        spans = list(itertools.pairwise((*range(0, length, count), length)))
+        parts: list[Parts] = [{} for _ in stacks]
         for start, stop in reversed(spans) if node.params["reverse"] else spans:
             taken = [self.rows(atom, start, stop) for atom in stacked]
             if count == 1:
@@ -235,23 +263,23 @@ class _Slicer:
                 results = self._emit(Node(eqn, inputs, tuple(outputs), node.bodies))
                 made = results[len(carried) :]
             carried = results[: len(carried)]
-            self._blocks.update(((v, start, stop), x) for v, x in zip(stacks, made, strict=True))
-        for var in stacks:
-            self._stacks[var] = self._cuts[var] = cuts
-            self._from_stacks.add(var)
+            for own, block in zip(parts, made, strict=True):
+                own[start, stop] = block
+        stacks = list(map(self._stack, stacks, parts))
         return [*carried, *(self.whole(var) if self._is_small(var) else var for var in stacks)]
 
     def _rows_of_stack(self, stack: Var, start: int, stop: int) -> Atom:
-        cuts = self._stacks[stack]
-        parts = []
+        (cuts, parts), pieces = self._stacks[stack], []
         for low, high in itertools.pairwise(cuts[bisect.bisect(cuts, start) - 1 :]):
             if low >= stop:
                 break
-            part, wanted = self._blocks[stack, low, high], (max(start, low), min(stop, high))
-            if wanted != (low, high):
-                part = self._call(blocks.take_rows, (wanted[0] - low, wanted[1] - low), part)
-            parts.append(part)
-        return self._call(blocks.join_rows, (), *parts)
+            first, end = max(start, low) - low, min(stop, high) - low
+            if (part := parts.get((low, high))) is None:
+                part = self._call(blocks.zero_rows, (end - first,), next(iter(parts.values())))
+            elif end - first < high - low:
+                part = self._call(blocks.take_rows, (first, end), part)
+            pieces.append(part)
+        return self._call(blocks.join_rows, (), *pieces)
 
     def _joined(self, var: Var, cuts: Cuts) -> Atom:
         return self._call(

@@ -62,6 +62,12 @@ def in_huge_pages(buffer: np.ndarray) -> np.ndarray:
     return buffer
 
 
+def return_freed_memory() -> None:
+    """glibc keeps what other threads have freed, each in its own arena."""
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)

@@ -10,6 +10,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from orbax.checkpoint import type_handlers
 
+from jaxcache.memory.buffers import return_freed_memory
 from jaxcache.memory.moves import move
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored
@@ -29,6 +30,7 @@ class _Handler(type_handlers.ArrayHandler):
             arrays = [move([x], ["host"])[0] if isinstance(x, Stored) else x for x in values[wave]]
             for write in await super().serialize(arrays, infos[wave], args and args[wave]):
                 await asyncio.to_thread(write.result)
+            return_freed_memory()
         return []
 
     async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Any:
@@ -36,6 +38,7 @@ class _Handler(type_handlers.ArrayHandler):
         for wave in waves([arg.like for arg in args]):
             arrays = await super().deserialize(infos[wave], args[wave])
             results += map(_as_its_like, arrays, args[wave])
+            return_freed_memory()
         return results
 
 

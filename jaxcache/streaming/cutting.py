@@ -98,18 +98,18 @@ class _Draft:
         return step.leaving + sum(map(nbytes, new))
 
     def has_room(self, step: _Step, stage_bytes: int) -> bool:
-        if not (size := self.cost(step)):
-            return True
-        # A bias or a scale joins its matrix, however fine the grain.
-        return self.moved_bytes + size <= max(stage_bytes, max(size, self.largest_move) * 17 // 16)
+        return self._takes(self.moved_bytes, self.cost(step), stage_bytes)
 
     def has_room_each_way(self, step: _Step, limit: int) -> bool:
         """The link carries both ways at once, so a stage that does both wastes least."""
-        fetched, new = self.moved_bytes - self.leaving_bytes, self.cost(step) - step.leaving
-        pairs = (fetched, new), (self.leaving_bytes, step.leaving)
-        return all(
-            old + size <= max(limit, max(old, size) * 17 // 16) or not size for old, size in pairs
+        fetched, more = self.moved_bytes - self.leaving_bytes, self.cost(step) - step.leaving
+        return self._takes(fetched, more, limit) and self._takes(
+            self.leaving_bytes, step.leaving, limit
         )
+
+    def _takes(self, held: int, size: int, limit: int) -> bool:
+        # A bias or a scale joins its matrix, however fine the grain.
+        return not size or held + size <= max(limit, max(size, self.largest_move) * 17 // 16)
 
     def append(self, step: _Step) -> None:
         self.steps.append(step)

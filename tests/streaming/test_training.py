@@ -183,6 +183,18 @@ def test_a_leaf_larger_than_the_budget_is_updated_in_slices(tier, rows):
     assert_close(state, expected)
 
 
+def test_many_small_updates_do_not_pile_up_behind_a_large_one():
+    tx, params = OPTIMIZERS["clipped"], [jnp.ones(1 << 14), *jnp.ones((200, 256))]
+
+    def update(state, grads):
+        updates, moments = tx.update(grads, state[1], state[0])
+        return optax.apply_updates(state[0], updates), moments
+
+    state = jc.offload((params, tx.init(params)))
+    run = jc.stream(update, jc.report(state).host_bytes // 8, donate_argnums=0)
+    assert run.plan(state, jc.offload(params)).device_bytes <= jc.report(state).host_bytes // 8
+
+
 def test_two_moments_that_are_one_buffer_can_be_donated():
     step, (params, (adam, *rest), key), x = problem("scanned")
     state = params, (adam._replace(nu=adam.mu), *rest), key

@@ -40,6 +40,15 @@ def scanned(params, x, key, layer=layer):
     return jax.lax.scan(lambda x, p: (layer(x, p), None), x, params)[0]
 
 
+def indexed(params, x, key):
+    return unrolled([jax.tree.map(lambda w, i=i: w[i], params) for i in (0, 1, 3, 4, 5)], x, key)
+
+
+def unstacked(params, x, key):
+    rows = zip(jnp.unstack(params["w"]), jnp.unstack(params["b"]), strict=True)
+    return unrolled([{"w": w, "b": b} for w, b in rows], x, key)
+
+
 def in_bf16(model):
     def cast(params, x, key):
         params, x = jax.tree.map(lambda a: a.astype(jnp.bfloat16), (params, x))
@@ -74,6 +83,8 @@ class Linen(linen.Module):
 MODELS = {
     "unrolled": (unrolled, layers),
     "scanned": (scanned, stack),
+    "indexed": (indexed, stack),
+    "unstacked": (unstacked, stack),
     "checkpointed": (functools.partial(unrolled, layer=jax.checkpoint(layer)), layers),
     "scanned_checkpointed": (functools.partial(scanned, layer=jax.checkpoint(layer)), stack),
     "checkpointed_whole": (jax.checkpoint(unrolled), layers),
