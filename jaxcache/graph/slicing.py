@@ -186,7 +186,7 @@ class _Slicer:
         return [result]
 
     def _stacked_parts(self, node: Node) -> Parts | None:
-        """The rows that are not zero, if `node` builds the gradient of `w[i]` or of `unstack(w)`."""
+        """The rows that are not zero, if `node` builds the gradient of `w[i]` or `unstack(w)`."""
         if not self._is_large(node.outputs) or any(splits_of(node.outputs[0])[:1]):
             return None
         if node.op == "stack":
