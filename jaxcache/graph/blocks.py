@@ -44,7 +44,7 @@ def row_operands(node: Node) -> list[int] | None:
             else None
         )
     keeps_rows = (
-        op in ops.RANDOM
+        (op in ops.RANDOM and _keys_are_independent(node))
         or op == "bitcast_convert_type"
         or (op in ops.REDUCTIONS and 0 not in params["axes"])
         or (op == "transpose" and params["permutation"][0] == 0)
@@ -52,6 +52,11 @@ def row_operands(node: Node) -> list[int] | None:
         or (op == "reshape" and params["dimensions"] is None)
     )
     return aligned if keeps_rows and aligned == [0] else None
+
+
+def _keys_are_independent(node: Node) -> bool:
+    """Other generators than threefry draw a whole batch from its first key."""
+    return any(aval_of(atom).dtype.name == "key<fry>" for atom in (*node.inputs, *node.outputs))
 
 
 def on_rows(eqn: Any, count: int) -> Any:

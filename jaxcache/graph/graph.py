@@ -90,6 +90,10 @@ def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
+def renamed(names: Mapping[Any, Atom], atoms: Iterable[Atom]) -> tuple[Atom, ...]:
+    return tuple([names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms])
+
+
 def look_up(values: Mapping[Var, Any], atoms: Iterable[Atom]) -> list[Any]:
     return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
@@ -167,16 +171,13 @@ class _Builder:
 
     def inline(self, closed: Any, inputs: Sequence[Atom]) -> tuple[Atom, ...]:
         jaxpr = getattr(closed, "jaxpr", closed)
-        renamed: dict[Var, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
+        names: dict[Var, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False):
-            renamed[var] = self._constant(var, value)
-
-        def rename(atoms: Iterable[Atom]) -> tuple[Atom, ...]:
-            return tuple(a if isinstance(a, Literal) else renamed.get(a, a) for a in atoms)
+            names[var] = self._constant(var, value)
 
         for eqn in jaxpr.eqns:
-            renamed.update(zip(eqn.outvars, self._add(eqn, rename(eqn.invars)), strict=True))
-        return rename(jaxpr.outvars)
+            names.update(zip(eqn.outvars, self._add(eqn, renamed(names, eqn.invars)), strict=True))
+        return renamed(names, jaxpr.outvars)
 
     def _constant(self, var: Var, value: Any) -> Var:
         constant = self._constant_vars.setdefault(id(value), Var(var.aval))

@@ -20,6 +20,8 @@ CONTRACTIONS = _names("conv_general_dilated dot_general")
 UPDATES = _names("dynamic_update_slice scatter scatter-add")
 # The leading axes of the keys are the leading axes of the result.
 RANDOM = _names("random_bits random_split random_unwrap random_wrap")
+# Code that JAX cannot see into, and so cannot vouch for on operands that were not meant for it.
+FOREIGN = _names("ffi_call pallas_call pure_callback")
 REARRANGEMENTS = _names(
     "bitcast_convert_type concatenate dynamic_slice gather pad rev slice split stack transpose"
 )

@@ -24,6 +24,7 @@ from jaxcache.graph.graph import (
     like,
     nbytes,
     pruned,
+    renamed,
     splits_of,
     variables,
 )
@@ -91,15 +92,12 @@ class _Slicer:
 
     def inline(self, graph: Graph, inputs: Sequence[Atom]) -> list[Atom]:
         self.constants.update(graph.constants)
-        renamed: dict[Any, Atom] = dict(zip(graph.inputs, inputs, strict=True))
-
-        def rename(atoms: Iterable[Atom]) -> tuple[Atom, ...]:
-            return tuple([renamed.get(a, a) if isinstance(a, Var) else a for a in atoms])
+        names: dict[Any, Atom] = dict(zip(graph.inputs, inputs, strict=True))
 
         for node in graph.nodes:
-            results = self._add(applied(node, rename(node.inputs)))
-            renamed.update(zip(node.outputs, results, strict=True))
-        return list(rename(graph.outputs))
+            results = self._add(applied(node, renamed(names, node.inputs)))
+            names.update(zip(node.outputs, results, strict=True))
+        return list(renamed(names, graph.outputs))
 
     def output_cuts(self, var: Var) -> Cuts | None:
         if var in self._waiting or var in self._stacks or var in self._inputs:
@@ -302,7 +300,7 @@ class _Slicer:
         graph = _traced(fn, static, *map(aval_of, inputs))
         values: dict[Any, Atom] = dict(zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
-            operands = tuple(values[a] if isinstance(a, Var) else a for a in node.inputs)
+            operands = renamed(values, node.inputs)
             values.update(zip(node.outputs, self._emit(applied(node, operands)), strict=True))
         return values[graph.outputs[0]]
 
@@ -337,4 +335,5 @@ def _traced(fn: Callable[..., Any], static: tuple[Any, ...], *avals: Any) -> Gra
 def _can_run_unasked(node: Node) -> bool:
     """Whether running `node` when it was not called for does nothing but take time."""
     inner = (each for body in node.bodies for each in body.nodes)
-    return node.op != "while" and not node.eqn.effects and all(map(_can_run_unasked, inner))
+    is_risky = node.op == "while" or node.op in ops.FOREIGN or node.eqn.effects
+    return not is_risky and all(map(_can_run_unasked, inner))

@@ -14,7 +14,17 @@ from jax.extend.core import Var
 from jax.sharding import NamedSharding
 
 from jaxcache.graph import ops
-from jaxcache.graph.graph import Atom, Graph, Node, Split, Splits, aval_of, nbytes, splits_of
+from jaxcache.graph.graph import (
+    Atom,
+    Graph,
+    Node,
+    Split,
+    Splits,
+    aval_of,
+    nbytes,
+    renamed,
+    splits_of,
+)
 
 
 def split_by(aval: Any, sharding: Any) -> Var:
@@ -31,16 +41,13 @@ def with_splits(graph: Graph, shardings: Sequence[Any]) -> Graph:
     inputs = tuple(map(split_by, map(aval_of, graph.inputs), shardings))
     if not any(isinstance(var, Split) for var in inputs):
         return graph
-    renamed: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=True))
-
-    def rename(atoms: Sequence[Atom]) -> tuple[Atom, ...]:
-        return tuple(renamed.get(a, a) if isinstance(a, Var) else a for a in atoms)
+    names: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=True))
 
     nodes = []
     for node in graph.nodes:
-        nodes.append(applied(node, rename(node.inputs)))
-        renamed.update(zip(node.outputs, nodes[-1].outputs, strict=True))
-    return Graph(inputs, tuple(nodes), rename(graph.outputs), graph.constants)
+        nodes.append(applied(node, renamed(names, node.inputs)))
+        names.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+    return Graph(inputs, tuple(nodes), renamed(names, graph.outputs), graph.constants)
 
 
 def applied(node: Node, inputs: tuple[Atom, ...]) -> Node:
@@ -48,6 +55,8 @@ def applied(node: Node, inputs: tuple[Atom, ...]) -> Node:
     avals = [aval_of(var) for var in node.outputs]
     if node.op == "sharding_constraint":
         outputs = [split_by(avals[0], node.params["sharding"])]
+    elif any(_is_explicit(aval) for aval in avals):
+        outputs = [split_by(aval, getattr(aval, "sharding", None)) for aval in avals]
     elif any(isinstance(atom, Split) for atom in inputs):
         outputs = [_variable(aval, _follow(node, inputs, aval)) for aval in avals]
     else:
@@ -65,6 +74,11 @@ def gathered_bytes(node: Node) -> int:
     if set(itertools.chain(*left)).intersection(itertools.chain(*right)) <= agreed:
         return 0
     return min(nbytes(Var(atom.aval)) for atom in node.inputs)
+
+
+def _is_explicit(aval: Any) -> bool:
+    """Whether its sharding is part of its type, so that there is no need to guess."""
+    return hasattr(aval, "sharding") and bool(aval.sharding.mesh.explicit_axes)
 
 
 def _variable(aval: Any, splits: Sequence[Any] | None) -> Var:

@@ -15,11 +15,7 @@ from jaxcache.memory.transfers import adopt
 
 
 class Assembler:
-    """Without a `sharding`, the array has its last block's."""
-
-    def __init__(
-        self, whole: Any, sharding: Sharding | None, tier: Tier, folder: Directory
-    ) -> None:
+    def __init__(self, whole: Any, sharding: Sharding, tier: Tier, folder: Directory) -> None:
         self._whole, self._sharding, self._missing = whole, sharding, whole.shape[0]
         nbytes = whole.size * whole.dtype.itemsize
         self._row_bytes = nbytes // whole.shape[0]
@@ -39,7 +35,7 @@ class Assembler:
         self._missing -= len(rows)
         if self._missing:
             return self
-        sharding = in_tier(self._sharding or rows.sharding, "device")
+        sharding = in_tier(self._sharding, "device")
         origin: Origin = dataclasses.replace(block.origin, sharding=sharding)
         array = Stored(self._storage, 0, self._whole.shape, block.dtype, block.encoding, origin)
         if isinstance(self._storage, Extent):

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +17,8 @@ def save(path: str | os.PathLike[str], state: Any, *, overwrite: bool = False) -
     """
     from jaxcache.memory import orbax_arrays as orbax  # Orbax is slow to import
 
+    if os.path.exists(path) and not overwrite:
+        raise FileExistsError(f"{path} already exists: give overwrite=True to replace it")
     with orbax.checkpointer() as checkpointer:
         checkpointer.save(
             os.path.abspath(path), args=orbax.saving(_as_states(state)), force=overwrite
@@ -25,7 +26,7 @@ def save(path: str | os.PathLike[str], state: Any, *, overwrite: bool = False) -
 
 
 def restore(path: str | os.PathLike[str], like: Any, *, directory: Directory = None) -> Any:
-    """The state in an Orbax checkpoint, with each array in the tier and sharding of its `like`.
+    """An Orbax checkpoint, with each array in the tier, sharding and dtype of its `like`.
 
     `like` is the state as it was first made or placed, or the same of `ShapeDtypeStruct`s.
     """
@@ -35,23 +36,29 @@ def restore(path: str | os.PathLike[str], like: Any, *, directory: Directory = N
         state = checkpointer.restore(
             os.path.abspath(path), args=orbax.restoring(_as_states(like), directory)
         )
-    return _map_modules(
-        lambda nnx, old, new: nnx.merge(nnx.graphdef(old, graph=True), new), like, state
-    )
+    return _as_modules(like, state)
 
 
 def _as_states(tree: Any) -> Any:
-    return _map_modules(lambda nnx, module, _: nnx.state(module, graph=True), tree, tree)
+    nodes, treedef, modules = _find_modules(tree)
+    if modules:  # All at once, so that a variable which two of them share is saved once.
+        nnx = sys.modules["flax.nnx"]
+        states = nnx.state(modules, graph=True)
+        nodes = [states.get(i, nnx.State({})) if i in modules else x for i, x in enumerate(nodes)]
+    return treedef.unflatten(nodes)
 
 
-def _map_modules(fn: Callable[[Any, Any, Any], Any], tree: Any, other: Any) -> Any:
-    """`other`, with `fn(nnx, module, its part of other)` wherever `tree` has an NNX module."""
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        return other
+def _as_modules(like: Any, tree: Any) -> Any:
+    _, treedef, modules = _find_modules(like)
+    nodes = treedef.flatten_up_to(tree)
+    if modules:
+        nnx = sys.modules["flax.nnx"]
+        states = nnx.State({i: nodes[i] for i in modules})
+        modules = nnx.merge(nnx.graphdef(modules, graph=True), states)
+    return treedef.unflatten([modules.get(i, node) for i, node in enumerate(nodes)])
 
-    def is_module(node: Any) -> bool:
-        return isinstance(node, nnx.Pytree)
 
-    return jax.tree.map(
-        lambda a, b: fn(nnx, a, b) if is_module(a) else b, tree, other, is_leaf=is_module
-    )
+def _find_modules(tree: Any) -> tuple[list[Any], Any, dict[int, Any]]:
+    kind = getattr(sys.modules.get("flax.nnx"), "Pytree", ())
+    nodes, treedef = jax.tree.flatten(tree, lambda node: isinstance(node, kind))
+    return nodes, treedef, {i: node for i, node in enumerate(nodes) if isinstance(node, kind)}

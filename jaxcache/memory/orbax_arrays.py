@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 from orbax.checkpoint import type_handlers
 
 from jaxcache.memory.buffers import return_freed_memory
+from jaxcache.memory.jax_arrays import is_key
 from jaxcache.memory.moves import move
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored
@@ -34,6 +35,10 @@ class _Handler(type_handlers.ArrayHandler):
         return []
 
     async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Any:
+        for info, saved, arg in zip(infos, await self.metadata(infos), args, strict=True):
+            shape = saved.shape[:-1] if is_key(arg.like.dtype) else saved.shape
+            if tuple(shape) != arg.like.shape:
+                raise ValueError(f"{info.name!r} was saved as {shape}, not {arg.like.shape}")
         results: list[Any] = []
         for wave in waves([arg.like for arg in args]):
             arrays = await super().deserialize(infos[wave], args[wave])

@@ -130,7 +130,10 @@ class Arguments:
     @property
     def replicated(self) -> Sharding:
         """The sharding that puts a whole array on each device that the call will run on."""
-        sharding = next((spec.sharding for spec in self.specs if spec.sharding), default_sharding())
+        sharding = next((spec.sharding for spec in self.specs if spec.sharding), None)
+        if sharding is None:
+            mesh = jax.sharding.get_mesh()
+            sharding = default_sharding() if mesh.empty else NamedSharding(mesh, jax.P())
         whole = sharding.update(spec=jax.P()) if isinstance(sharding, NamedSharding) else sharding
         return in_tier(whole, "device")
 

@@ -1,6 +1,7 @@
 """Cutting a graph into stages, by the bytes that they move."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -56,11 +57,7 @@ def cut(
     rewriting: Rewriting | None = None,
 ) -> Schedule:
     """Cuts `graph`, whose `offloaded` inputs are not on the device."""
-    atoms = iter(graph.outputs)
-    wanted = [
-        (output, [next(atoms) for _ in (output.assembly.starts if output.assembly else [0])])
-        for output in outputs or [Output()] * len(graph.outputs)
-    ]
+    wanted = with_atoms(outputs or [Output()] * len(graph.outputs), graph)
     spills = rewriting.spills if rewriting else {}
     stored = {source for source, _ in spills.values()}
     stored.update(*(variables(own) for out, own in wanted if out.is_stored))
@@ -73,6 +70,13 @@ def cut(
     return Schedule(
         graph.inputs, cutter.offloaded, graph.constants, stages, tuple(results), bool(rewriting)
     )
+
+
+def with_atoms(outputs: Sequence[Output], graph: Graph) -> list[tuple[Output, list[Atom]]]:
+    """Each output with its one value among the graph's, or its blocks."""
+    atoms = iter(graph.outputs)
+    counts = (len(output.assembly.starts) if output.assembly else 1 for output in outputs)
+    return [(out, list(itertools.islice(atoms, n))) for out, n in zip(outputs, counts, strict=True)]
 
 
 class _Step(NamedTuple):
@@ -90,7 +94,8 @@ class _Draft:
     fetches: dict[Var, Fetch] = dataclasses.field(default_factory=dict)
     moved_bytes: int = 0
     leaving_bytes: int = 0
-    largest_move: int = 0
+    largest_move: int = 0  # of one step
+    largest_way: int = 0  # of one step, in one direction
     product_bytes: int = 0
 
     def cost(self, step: _Step) -> int:
@@ -98,18 +103,13 @@ class _Draft:
         return step.leaving + sum(map(nbytes, new))
 
     def has_room(self, step: _Step, stage_bytes: int) -> bool:
-        return self._takes(self.moved_bytes, self.cost(step), stage_bytes)
+        return _takes(self.moved_bytes, self.cost(step), stage_bytes, self.largest_move)
 
     def has_room_each_way(self, step: _Step, limit: int) -> bool:
         """The link carries both ways at once, so a stage that does both wastes least."""
         fetched, more = self.moved_bytes - self.leaving_bytes, self.cost(step) - step.leaving
-        return self._takes(fetched, more, limit) and self._takes(
-            self.leaving_bytes, step.leaving, limit
-        )
-
-    def _takes(self, held: int, size: int, limit: int) -> bool:
-        # A bias or a scale joins its matrix, however fine the grain.
-        return not size or held + size <= max(limit, max(size, self.largest_move) * 17 // 16)
+        ways = (fetched, more), (self.leaving_bytes, step.leaving)
+        return all(_takes(held, size, limit, self.largest_way) for held, size in ways)
 
     def append(self, step: _Step) -> None:
         self.steps.append(step)
@@ -119,8 +119,14 @@ class _Draft:
             self.moved_bytes += size
             self.leaving_bytes += step.leaving
             self.largest_move = max(self.largest_move, size)
+            self.largest_way = max(self.largest_way, size - step.leaving, step.leaving)
         if step.nodes[0].op in ops.CONTRACTIONS:
             self.product_bytes += nbytes(step.nodes[0].outputs[0])
+
+
+def _takes(held: int, size: int, limit: int, largest: int) -> bool:
+    # A bias or a scale joins its matrix, however fine the grain.
+    return not size or held + size <= max(limit, max(size, largest) * 17 // 16)
 
 
 class _Cutter:

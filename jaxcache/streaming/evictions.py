@@ -14,7 +14,17 @@ from jax.extend.core import Var
 
 from jaxcache.graph import ops, work
 from jaxcache.graph.control import is_control_flow
-from jaxcache.graph.graph import Atom, Graph, Node, copy_node, like, nbytes, pruned, variables
+from jaxcache.graph.graph import (
+    Atom,
+    Graph,
+    Node,
+    copy_node,
+    like,
+    nbytes,
+    pruned,
+    renamed,
+    variables,
+)
 from jaxcache.graph.liveness import device_bytes
 from jaxcache.graph.order import preparations
 
@@ -173,12 +183,11 @@ class Evictions:
                 return True
             return not self._is_long(self._clock, touched[var], step, var)
 
-        def renamed(node: Node, step: int, outputs: tuple[Var, ...]) -> Node:
+        def rewired(node: Node, step: int, outputs: tuple[Var, ...]) -> Node:
             touched.update(dict.fromkeys((*node.reads, *node.outputs), step))
             if outputs is node.outputs and not any(var in latest for var in node.reads):
                 return node
-            inputs = tuple([latest.get(a, a) if isinstance(a, Var) else a for a in node.inputs])
-            return Node(node.eqn, inputs, outputs, node.bodies)
+            return Node(node.eqn, renamed(latest, node.inputs), outputs, node.bodies)
 
         def remake(var: Var, step: int, recipe: set[Node]) -> None:
             pending = [var]
@@ -191,7 +200,7 @@ class Evictions:
                     pending.append(operand)
                     continue
                 pending.pop()
-                nodes.append(renamed(node, step, tuple(map(like, node.outputs))))
+                nodes.append(rewired(node, step, tuple(map(like, node.outputs))))
                 latest.update(zip(node.outputs, nodes[-1].outputs, strict=True))
                 repeats.update(zip(nodes[-1].outputs, node.outputs, strict=True))
 
@@ -199,7 +208,7 @@ class Evictions:
             for var in node.reads:
                 if var in dropped and not is_at_hand(var, step):
                     remake(var, step, self._recipes[var])
-            nodes.append(renamed(node, step, node.outputs))
+            nodes.append(rewired(node, step, node.outputs))
         return nodes, repeats
 
     def _spill(
@@ -233,8 +242,7 @@ class Evictions:
         nodes: list[Node] = []
         for step, node in enumerate(graph.nodes):
             if names := replaced.get(step):
-                inputs = tuple([names.get(a, a) if isinstance(a, Var) else a for a in node.inputs])
-                node = Node(node.eqn, inputs, node.outputs, node.bodies)
+                node = Node(node.eqn, renamed(names, node.inputs), node.outputs, node.bodies)
             nodes += (*copies.get(step, ()), node)
         again = {n: repeats[n.outputs[0]] for n in nodes if n.outputs and n.outputs[0] in repeats}
         return Evicted(dataclasses.replace(graph, nodes=tuple(nodes)), spills, again)

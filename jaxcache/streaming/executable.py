@@ -92,14 +92,13 @@ def compile_stages(
     reader: ReadAhead,
     directory: Directory,
 ) -> Executable:
-    device = arguments.replicated if arguments.replicated.num_devices == 1 else None
     donated = [plan.schedule.inputs[i] for i in arguments.unshared(trace.donated)]
     shardings = output_shardings(trace, arguments)
     pairs = zip(plan.schedule.outputs, shardings, strict=True)
     wanted = {
         var: in_tier(given, "device") for var, given in pairs if given and isinstance(var, Var)
     }
-    runner = StagedRunner(plan, donated, device, options, reader, directory, wanted)
+    runner = StagedRunner(plan, donated, arguments.replicated, options, reader, directory, wanted)
 
     def run(leaves: Sequence[Any]) -> list[Any]:
         return [

@@ -75,9 +75,11 @@ def _shardings_by_path(result: Any, arguments: Arguments) -> Any:
             known[_names(path[2:]), spec.shape] = in_tier(spec.sharding, "device")
 
     def sharding(path: Any, aval: Any) -> Any:
+        if any(aval.sharding.spec):  # it is part of the type
+            return None
         names = _names(path)
         keys = ((names[first:], aval.shape) for first in range(len(names) + 1))
-        return next((known[key] for key in keys if key in known), arguments.replicated)
+        return next((known[key] for key in keys if key in known), None)
 
     return jax.tree.map_with_path(sharding, result)
 

@@ -11,12 +11,13 @@ from jaxcache.memory.stored import Tier
 from jaxcache.streaming import costs
 from jaxcache.streaming.cutting import Grain
 from jaxcache.streaming.job import Job
-from jaxcache.streaming.plan import BudgetError, Plan
+from jaxcache.streaming.plan import Plan
 from jaxcache.streaming.planner import (
     FINEST,
     grains,
     plan_at,
     plan_rewritten,
+    refusal,
     rewritten_grains,
     with_most_room,
     without_collection,
@@ -56,12 +57,14 @@ def choose_tiers(
         options += placer.rewritten(target)
     if options:
         # The function as it was written is simpler to compile, so it wins a close call.
-        away, _ = min(options, key=lambda x: x[1].moved_bytes * (8 + x[1].schedule.is_strict))
+        away, _ = min(
+            options, key=lambda x: x[1].moved_bytes * (9 if x[1].schedule.is_strict else 8)
+        )
         return placer.tiers_without(away)
     if whole <= device_budget:
         return placer.tiers_without(())
     finest = plan_rewritten(job, placer.tiers_without(movable), FINEST, 0)
-    raise BudgetError(device_budget, min(whole, emptied.least_bytes, finest.least_bytes))
+    raise refusal(job, device_budget, min(whole, emptied.least_bytes, finest.least_bytes), 0)
 
 
 class _Placer:
@@ -128,7 +131,7 @@ class _Placer:
                 break
         else:
             emptied = plan(self._movable, FINEST)
-            return [(self._ranked(emptied), emptied)] * (emptied.least_bytes <= self._budget)
+            return [(self._ranked(emptied), emptied)] if emptied.least_bytes <= self._budget else []
         if sum(job.sizes) < target and (resident := plan((), grain)).device_bytes <= target:
             return [([], with_most_room(job, self.tiers_without(()), grain, resident, target))]
 

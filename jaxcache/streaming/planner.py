@@ -6,6 +6,7 @@ rewritten so that its own values can leave the device too: see `Job.rewritten` a
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Iterator, Sequence
 
 from jax.extend.core import Var
@@ -15,7 +16,7 @@ from jaxcache.graph.slicing import Assembly
 from jaxcache.memory.sizes import format_size
 from jaxcache.memory.stored import Tier
 from jaxcache.streaming import costs
-from jaxcache.streaming.cutting import Grain, Output, Rewriting, cut
+from jaxcache.streaming.cutting import Grain, Output, Rewriting, cut, with_atoms
 from jaxcache.streaming.job import Job, overwriting
 from jaxcache.streaming.plan import BudgetError, Plan
 
@@ -54,13 +55,21 @@ def make_plan(job: Job, tiers: Sequence[Tier], budget: int) -> Plan:
     finest = plan_rewritten(job, tiers, FINEST, 0)
     if finest.least_bytes <= budget:
         return with_most_room(job, tiers, FINEST, finest, budget).narrowed(budget)
-    minimum = min(plain.least_bytes, finest.least_bytes)
-    advice = (
-        f": the arguments on the device take {format_size(plain.resident_bytes)} of it, "
-        "so spread them over the tiers with `place` first"
-    )
-    crowded = 2 * plain.resident_bytes > minimum or plain.resident_bytes > budget
-    raise BudgetError(budget, minimum, advice * crowded)
+    raise refusal(job, budget, min(plain.least_bytes, finest.least_bytes), plain.resident_bytes)
+
+
+def refusal(job: Job, budget: int, minimum: int, resident_bytes: int) -> BudgetError:
+    results = enumerate(job.graph.outputs)
+    made = sum(nbytes(x) for i, x in results if i not in job.replaces and i not in job.destinations)
+    if 2 * resident_bytes > minimum or resident_bytes > budget:
+        taken = f"the arguments on the device take {format_size(resident_bytes)} of it"
+        return BudgetError(
+            budget, minimum, f": {taken}, so spread them over the tiers with `place` first"
+        )
+    if 2 * made > minimum:
+        taken = f"the results take {format_size(made)} of it"
+        return BudgetError(budget, minimum, f": {taken}. If they are new state, donate the old")
+    return BudgetError(budget, minimum)
 
 
 def grains(budget: int) -> Iterator[Grain]:
@@ -82,18 +91,16 @@ def rewritten_grains(job: Job, budget: int) -> list[Grain]:
 
 def plan_at(job: Job, tiers: Sequence[Tier], grain: Grain) -> Plan:
     """The plan that cuts the function as it is at `grain`, and fetches every stage ahead."""
-    return _plan(job, tiers, grain, job.graph, [None] * len(job.graph.outputs), None)
+    outputs = _outputs(job, tiers, [None] * len(job.graph.outputs))
+    return _plan(job, tiers, grain, job.graph, outputs, None)
 
 
 def plan_rewritten(job: Job, tiers: Sequence[Tier], grain: Grain, room: int) -> Plan:
     """As `plan_at`, with `room` on the device for the values that wait for their next use."""
     evictions, assemblies = job.rewritten(max(grain.stage_bytes, job.finest_block))
-    atoms = iter(evictions.graph.outputs)
-    staying = set()
-    for output in _outputs(job, tiers, assemblies):
-        own = [next(atoms) for _ in (output.assembly.starts if output.assembly else [0])]
-        if output.tier == "device" and output.assembly is None:
-            staying.update(variables(own))
+    outputs = _outputs(job, tiers, assemblies)
+    kept = (own for out, own in with_atoms(outputs, evictions.graph) if not out.is_stored)
+    staying = set(variables(itertools.chain(*kept)))
     evicted = evictions.apply(evictions.choose(room, staying), _offloaded(job, tiers))
 
     # Without a budget for the host, values wait no further away than the arguments do. On a CPU
@@ -106,7 +113,7 @@ def plan_rewritten(job: Job, tiers: Sequence[Tier], grain: Grain, room: int) -> 
     for away, source in evicted.spills.items():
         spills[away] = source, "host" if nbytes(source) <= free else "disk"
         free -= nbytes(source) * (spills[away][1] == "host")
-    return _plan(job, tiers, grain, evicted.graph, assemblies, Rewriting(spills, evicted.repeats))
+    return _plan(job, tiers, grain, evicted.graph, outputs, Rewriting(spills, evicted.repeats))
 
 
 def with_most_room(job: Job, tiers: Sequence[Tier], grain: Grain, bare: Plan, budget: int) -> Plan:
@@ -154,10 +161,9 @@ def _plan(
     tiers: Sequence[Tier],
     grain: Grain,
     graph: Graph,
-    assemblies: Sequence[Assembly | None],
+    outputs: list[Output],
     rewriting: Rewriting | None,
 ) -> Plan:
-    outputs = _outputs(job, tiers, assemblies)
     spill_tiers = [tier for _, tier in rewriting.spills.values()] if rewriting else []
     is_staged = "disk" in (*tiers, *spill_tiers) or job.is_staged
     if is_staged:  # where threads may still be reading an offloaded array's old rows

@@ -28,7 +28,7 @@ from jaxcache.streaming.schedule import Schedule, Stage, Store
 class StagedRunner(Runner):
     """Equal stages share an executable, so a deep model compiles no more than a few layers.
 
-    `device` is the sharding of the one device that the call runs on, or None if it spans several.
+    `replicated` covers the devices that the call runs on.
     `shardings` are those that some outputs must have.
     """
 
@@ -36,7 +36,7 @@ class StagedRunner(Runner):
         self,
         plan: Plan,
         donated: Collection[Var],
-        device: Sharding | None,
+        replicated: Sharding,
         options: Mapping[str, Any],
         reader: ReadAhead,
         directory: Directory,
@@ -46,7 +46,8 @@ class StagedRunner(Runner):
         self._schedule = plan.schedule
         self._reader = reader
         self._directory = directory
-        self._device, self._shardings = device, shardings
+        self._replicated, self._shardings = replicated, shardings
+        device = replicated if replicated.num_devices == 1 else None
         self._executables: dict[Stage, Callable[..., Any]] = {}
         shared: dict[Hashable, Callable[..., Any]] = {}
         for stage, spent in _plain_stages(plan.schedule, donated):
@@ -94,15 +95,17 @@ class StagedRunner(Runner):
         return jax.block_until_ready(after)
 
     def store(self, store: Store, array: Any, target: Any, reading: list[Any]) -> Any:
-        whole, sharding = aval_of(store.target), self._shardings.get(store.target)
+        # What was made from nothing is on no device in particular.
+        own = array.sharding if array.committed else self._replicated
+        whole, sharding = aval_of(store.target), self._shardings.get(store.target, own)
         if store.start is None:
-            array = array if sharding is None else jax.device_put(array, sharding)
+            array = array if sharding is array.sharding else jax.device_put(array, sharding)
             return move([array], [store.tier], directory=self._directory)[0]
         if store.tier == "device":
             if target is None:
-                target = jnp.zeros(whole.shape, whole.dtype, device=sharding or self._device)
+                target = jnp.zeros(whole.shape, whole.dtype, device=sharding)
             return _write_rows(target, array, store.start)
-        target = target or Assembler(whole, sharding or self._device, store.tier, self._directory)
+        target = target or Assembler(whole, sharding, store.tier, self._directory)
         return target.add(array, store.start)
 
     def scan(self, step: Callable[..., Any], carry: Any, stacked: list[Any], like: Stage) -> Any:

@@ -117,7 +117,7 @@ class Stream:
         """
         arguments = Arguments.of(args, kwargs, self._static)
         tiers = self._compiler.choose_tiers(arguments)
-        return self._like(arguments, self._move(arguments, tiers))
+        return self._like(arguments, self._move(arguments, tiers, arguments.replicated))
 
     def tiers(self, *args: Any, **kwargs: Any) -> Any:
         """As `place`, with the name of each array's tier instead of the array."""
@@ -169,10 +169,9 @@ class Stream:
         args, kwargs = unmark(tree if ties is None else modules.tie(tree, ties))
         return (args, kwargs) if kwargs else args
 
-    def _move(self, arguments: Arguments, tiers: Sequence[Tier]) -> list[Any]:
+    def _move(self, arguments: Arguments, tiers: Sequence[Tier], default: Any = None) -> list[Any]:
         real = [holds_values(leaf) for leaf in arguments.leaves]
         arrays, wanted = (list(compress(items, real)) for items in (arguments.leaves, tiers))
-        default = None if arguments.is_traced else arguments.replicated
         moved = iter(move(arrays, wanted, default=default, directory=self._compiler.directory))
         return [
             next(moved) if is_real else pretend_to_move([leaf], [tier], default)[0]

@@ -56,11 +56,21 @@ def test_shardings_and_tied_variables_come_back(tier, tmp_path):
     assert jc.onload(restored)[0].kernel[...].sharding == sharding
 
 
+def test_a_variable_that_two_modules_share_is_still_shared(tmp_path):
+    first, second = (nnx.Embed(4, 4, rngs=nnx.Rngs(seed)) for seed in range(2))
+    second.embedding = first.embedding
+    jc.save(tmp_path / "both", (first, {"second": second, "step": 3}))
+    a, rest = jc.restore(tmp_path / "both", (first, {"second": second, "step": 0}))
+    assert a.embedding is rest["second"].embedding is not first.embedding
+    assert same(a, first)
+    assert rest["step"] == 3
+
+
 def test_a_checkpoint_is_replaced_only_when_asked_and_must_fit_its_like(tmp_path):
     jc.save(tmp_path / "a", {"w": jnp.ones(2)})
-    with pytest.raises(ValueError, match="already exists"):
+    with pytest.raises(FileExistsError, match="overwrite=True"):
         jc.save(tmp_path / "a", {"w": jnp.ones(3)})
-    with pytest.raises(ValueError, match="not compatible with the stored shape"):
+    with pytest.raises(ValueError, match=r"'w' was saved as \(2,\), not \(3,\)"):
         jc.restore(tmp_path / "a", {"w": jnp.ones(3)})
     jc.save(tmp_path / "a", {"w": jnp.ones(3)}, overwrite=True)
     assert jc.restore(tmp_path / "a", {"w": jnp.zeros(3)})["w"].tolist() == [1, 1, 1]

@@ -61,3 +61,39 @@ def test_moments_are_sharded_as_their_parameters(tier):
     params = jax.device_put({name: jnp.ones((8, 8)) for name in "ab"}, shardings)
     (adam, _) = jc.onload(jc.init(optax.adam(1).init, jc.offload(params), to=tier))
     assert jax.tree.map(lambda x: x.sharding, [adam.mu, adam.nu]) == [shardings] * 2
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_every_generator_draws_the_same_numbers(impl):
+    def make(key):
+        return jax.vmap(lambda key: jax.random.normal(key, (WIDTH, WIDTH)))(
+            jax.random.split(key, 16)
+        )
+
+    key = jax.random.key(0, impl=impl)
+    state = jc.init(
+        lambda key: [make(key), jnp.ones((64, WIDTH, WIDTH))], key, device_memory=50 * MATRIX_BYTES
+    )
+    np.testing.assert_array_equal(state[0], jax.jit(make)(key))
+
+
+@each_tier
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_the_function_s_own_shardings_hold_under_a_mesh(tier, axis_type):
+    mesh = jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu"))
+    shard = jax.lax.with_sharding_constraint if mesh.auto_axes else jax.reshard
+
+    def make():
+        specs = [jax.P("x"), jax.P(None, "x")] * 4
+        return [
+            shard(jnp.full((WIDTH, WIDTH), i, "f4"), s) for i, s in enumerate(specs)
+        ], jnp.int32(0)
+
+    with jax.set_mesh(mesh):
+        state, expected = (
+            jc.onload(jc.init(make, to=tier, device_memory=3 * MATRIX_BYTES)),
+            jax.jit(make)(),
+        )
+    assert all(map(np.array_equal, values(state), values(expected)))
+    for got, want in zip(*map(jax.tree.leaves, (state, expected)), strict=True):
+        assert got.sharding.is_equivalent_to(want.sharding, got.ndim)

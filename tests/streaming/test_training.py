@@ -195,6 +195,25 @@ def test_many_small_updates_do_not_pile_up_behind_a_large_one():
     assert run.plan(state, jc.offload(params)).device_bytes <= jc.report(state).host_bytes // 8
 
 
+def test_a_callback_in_a_branch_that_is_not_taken_is_not_called():
+    def model(params, x, key):
+        def risky():
+            return x * jax.pure_callback(lambda: 1 / 0, jax.ShapeDtypeStruct((), jnp.float32))
+
+        return training.unrolled(params, jax.lax.cond(x.max() < 99, lambda: x, risky), key)
+
+    _, state, x = problem()
+    step = training.train_step(model, OPTIMIZERS["adamw"])
+    expected, run = jax.jit(step)(state, x), streamed(step, state, x)
+    assert_close(run(*run.place(state, x)), expected)
+
+
+def test_forgetting_to_donate_is_named():
+    step, state, x = problem()
+    with pytest.raises(jc.BudgetError, match="donate the old"):
+        jc.stream(step, 12 * MATRIX_BYTES).place(state, x)
+
+
 def test_two_moments_that_are_one_buffer_can_be_donated():
     step, (params, (adam, *rest), key), x = problem("scanned")
     state = params, (adam._replace(nu=adam.mu), *rest), key
