@@ -1,11 +1,12 @@
 """Training SmolLM2-135M on a CPU with its state on disk: peak memory, beside the resident run."""
 
 import json
-import resource
+import re
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import flax.nnx  # noqa: F401 (counted among the imports)
 import jax
@@ -62,7 +63,9 @@ def train(way: str) -> dict:
         state, value = compiled(state, tokens)
         losses.append(float(value))
         seconds.append(time.perf_counter() - started)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - imports
+    # Not `ru_maxrss`, which a process inherits from its parent.
+    status = Path("/proc/self/status").read_text()
+    peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 - imports
     return {"peak": peak, "losses": losses, "seconds": np.median(seconds[1:])}
 
 

@@ -14,7 +14,7 @@ import torch
 from interop.tensors import cuda
 from interop.tensors.dtypes import is_narrow, numpy_dtype, torch_dtype
 from interop.tensors.stand_ins import make_absent
-from jaxcache.memory.buffers import allocate, in_huge_pages
+from jaxcache.memory.buffers import HUGE_BYTES, allocate, allocate_each
 from jaxcache.memory.frameworks import Span, Window
 from jaxcache.memory.layout import Layout
 from jaxcache.memory.snapshots import row_major
@@ -97,9 +97,9 @@ class Torch:
 
     def load(self, spans: Sequence[Span], device: torch.device) -> list[torch.Tensor]:
         with torch.inference_mode(False):
-            buffers = [torch.empty(s.nbytes, dtype=torch.uint8, device=device) for s in spans]
+            buffers = [_new_bytes(span.nbytes, device) for span in spans]
         if device.type == "cpu":
-            read_spans(spans, [in_huge_pages(_bytes_of(buffer)) for buffer in buffers])
+            read_spans(spans, map(_bytes_of, buffers))
         elif device.type == "cuda":
             cuda.upload(spans, buffers, device)
         else:
@@ -148,6 +148,13 @@ def copyable(tensor: torch.Tensor) -> torch.Tensor:
     """A view of `tensor` that torch has kernels for: it has none for types such as int4."""
     is_opaque = tensor.itemsize == 1 and tensor.dtype != torch.bool
     return tensor.view(torch.uint8) if is_opaque else tensor
+
+
+def _new_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
+    # torch's memory faults in small pages, three times slower to fill; but only it can be resized.
+    if device.type == "cpu" and nbytes >= HUGE_BYTES:
+        return torch.from_numpy(allocate_each([nbytes])[0])
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
 def _bytes_of(buffer: torch.Tensor) -> np.ndarray:

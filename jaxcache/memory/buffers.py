@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import weakref
-from collections.abc import Sequence
-from typing import Literal
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import numpy as np
 # JAX's CPU backend copies a NumPy array unless it starts at a multiple of this.
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
+HUGE_BYTES = 2 * _HUGE_PAGE  # the least that huge pages are asked for
 _MAPPED_BYTES = 64 << 10
 
 
@@ -29,6 +31,46 @@ def allocate(nbytes: int, alignment: int = ALIGNMENT) -> np.ndarray:
     return block[start : start + nbytes]
 
 
+class Recycler:
+    """Gives a loop the memory that it has let go of, which is already paged in.
+
+    It never holds more buffers than were in use at one time, and none once it is dropped.
+    """
+
+    def __init__(self) -> None:
+        self._free: deque[np.ndarray] = deque()
+
+    def call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(*args)`, in which `allocate_each` draws on this."""
+        token = _recycler.set(self)
+        try:
+            return fn(*args)
+        finally:
+            _recycler.reset(token)
+
+    def take(self, nbytes: int) -> np.ndarray:
+        for _ in range(count := len(self._free)):
+            if nbytes <= len(block := self._free.popleft()) <= nbytes * 5 // 4:
+                break
+            self._free.append(block)
+        else:
+            if count:
+                self._free.popleft()
+            block = allocate(nbytes)
+        # Views refer to this array and not to the block, so it dies with the last of them.
+        buffer = np.frombuffer(block.data, np.uint8, nbytes)
+        weakref.finalize(buffer, Recycler._keep, weakref.ref(self), block).atexit = False
+        return buffer
+
+    @staticmethod
+    def _keep(recycler: "weakref.ref[Recycler]", block: np.ndarray) -> None:
+        if (alive := recycler()) is not None:
+            alive._free.append(block)
+
+
+_recycler: ContextVar[Recycler | None] = ContextVar("recycler", default=None)
+
+
 def allocate_each(sizes: Sequence[int]) -> list[np.ndarray]:
     """As `allocate`, for each size. Each buffer is freed by itself.
 
@@ -36,7 +78,10 @@ def allocate_each(sizes: Sequence[int]) -> list[np.ndarray]:
     small for a huge page of their own are cut from a mapping that has them.
     """
     pages = [size + -size % mmap.PAGESIZE if size >= _MAPPED_BYTES else 0 for size in sizes]
-    if sum(pages) < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if (recycler := _recycler.get()) is not None:
+        pairs = zip(sizes, pages, strict=True)
+        return [recycler.take(size) if length else allocate(size) for size, length in pairs]
+    if sum(pages) < HUGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return list(map(allocate, sizes))
     mapping = mmap.mmap(-1, sum(pages) + -sum(pages) % _HUGE_PAGE, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel without huge pages
@@ -53,24 +98,10 @@ def allocate_each(sizes: Sequence[int]) -> list[np.ndarray]:
     return buffers
 
 
-def in_huge_pages(buffer: np.ndarray) -> np.ndarray:
-    """Asks for huge pages under `buffer`, which is untouched. NumPy does so for its own memory."""
-    if len(buffer) >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        pages = buffer[-buffer.ctypes.data % mmap.PAGESIZE :]
-        address, length = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages))
-        _libc().madvise(address, length, mmap.MADV_HUGEPAGE)
-    return buffer
-
-
 def return_freed_memory() -> None:
     """glibc keeps what other threads have freed, each in its own arena."""
-    if hasattr(_libc(), "malloc_trim"):
-        _libc().malloc_trim(0)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from typing import Any, final
 from rpds import HashTrieMap
 
 from jaxcache.memory.batch_store import BatchStore
+from jaxcache.memory.buffers import Recycler
 from jaxcache.memory.capacity import free_host_bytes
 from jaxcache.memory.containers import open_container
 from jaxcache.memory.moves import destination_of
@@ -113,7 +114,8 @@ class IntermediatesCache(Holder):
         """Each batch as `fetch` gives it, while threads fetch the next `prefetch` of them."""
         if operator.index(prefetch) < 0:
             raise ValueError(f"prefetch={prefetch} is not a number of batches")
-        return _in_turn(functools.partial(self.fetch, names=_listed(names)), len(self), prefetch)
+        fetch = functools.partial(self.fetch, names=_listed(names))
+        return _in_turn(functools.partial(Recycler().call, fetch), len(self), prefetch)
 
     def map(
         self,

@@ -219,7 +219,9 @@ class _Values:
             own, structure = movable({name: value})
             for i, array in enumerate(own):
                 arrays[id(array)] = array
-                labels.setdefault(id(array), jax.tree_util.keystr(structure.paths[i]))
+                # Errors show the label. Keys may print alike, so the number keeps it unique.
+                path = jax.tree_util.keystr(structure.paths[i])
+                labels.setdefault(id(array), f"{len(labels)}: {path}")
                 owners[id(array)].add(name)
             self._stages[name] = structure, [labels[id(array)] for array in own]
         keys = list(arrays)

@@ -123,6 +123,13 @@ def test_iteration_is_in_order_and_only_so_far_ahead(prefetch, monkeypatch):
         assert sorted(fetched) == list(range(min(i + prefetch + 1, 8)))
 
 
+@pytest.mark.parametrize("full", [np.full, torch.full, jnp.full])
+def test_a_batch_that_is_kept_is_never_overwritten_by_a_later_one(full):
+    cache = Cache.from_dataloader(({"x": full((1 << 20,), i)} for i in range(12)), to="disk")
+    kept = [batch["x"][5:] for i, batch in enumerate(cache) if i % 3 == 0]
+    assert [(int(x.min()), int(x.max())) for x in kept] == [(i, i) for i in range(0, 12, 3)]
+
+
 def test_an_error_ahead_reaches_the_caller_in_its_turn_and_no_thread_stays(monkeypatch):
     cache, before = numbered(6), threading.enumerate()
     for _ in cache:

@@ -81,6 +81,12 @@ def test_views_that_overlap_across_stages_share_their_storage():
         assert b.tolist() == [-1, 3, 4, 5]
 
 
+def test_keys_that_print_alike_stay_apart():
+    scales = {torch.nn.ReLU(): torch.full((1,), i) for i in range(3)}
+    with jc.Stages({"a": scales}).use("a") as staged:
+        assert [scale.item() for scale in staged.values()] == [0, 1, 2]
+
+
 def test_donating_a_stage_does_not_harm_the_next_use():
     stages = three()
     for _ in range(2):
