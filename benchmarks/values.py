@@ -65,9 +65,14 @@ def conversion() -> Iterator[Result]:
         "ours": lambda: interop.to_jax(state),
         "theirs": lambda: {name: jnp.asarray(tensor.numpy()) for name, tensor in state.items()},
     }
-    # A conversion runs once, into memory that is new to the process. Only a loop reuses it.
-    trim = ctypes.CDLL(None).malloc_trim
-    ours, theirs = race(7, jax.block_until_ready, prepare=lambda: trim(0), **contenders)
+
+    def prepare() -> None:
+        # A conversion runs once, into memory that is new to the process. Only a loop reuses it.
+        ctypes.CDLL(None).malloc_trim(0)
+        # A hypervisor takes back free pages, and is slow to return them. These it has just given.
+        np.ones(2 << 30, np.uint8)
+
+    ours, theirs = race(7, jax.block_until_ready, prepare=prepare, **contenders)
     peer = f"{ms(theirs)} (`jnp.asarray`)"
     yield Result("`to_jax`, SmolLM2-135M in fp32", ms(ours), peer, theirs / ours, 2)
 
