@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxcache.graph.splits import with_splits
-from jaxcache.memory import modules
 from jaxcache.memory.abstract import holds_values, pretend_to_move
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored, Tier
 from jaxcache.memory.tiers import a_device, shard_bytes
-from jaxcache.streaming import budgets, traced_runner
+from jaxcache.streaming import budgets, modules, traced_runner
 from jaxcache.streaming.arguments import Arguments, as_traced
 from jaxcache.streaming.executable import Executable, compile_stages, compile_whole
 from jaxcache.streaming.job import Job

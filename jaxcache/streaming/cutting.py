@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.extend.core import Var
@@ -16,6 +15,7 @@ from jaxcache.graph.order import delay_preparation
 from jaxcache.graph.rows import as_row_read
 from jaxcache.graph.slicing import Assembly
 from jaxcache.memory.stored import Tier
+from jaxcache.streaming.drafts import Draft, Step, reads_by_stage
 from jaxcache.streaming.schedule import Fetch, Schedule, Stage, Store
 
 # A rewritten graph's `stage_bytes` is one block. A stage has room for a block of a weight and of
@@ -79,56 +79,6 @@ def with_atoms(outputs: Sequence[Output], graph: Graph) -> list[tuple[Output, li
     return [(out, list(itertools.islice(atoms, n))) for out, n in zip(outputs, counts, strict=True)]
 
 
-class _Step(NamedTuple):
-    """Nodes that stay together, what they need fetched, and the bytes that they send away."""
-
-    nodes: list[Node]
-    fetches: list[Fetch]
-    leaving: int = 0
-
-
-@dataclasses.dataclass(eq=False)
-class _Draft:
-    steps: list[_Step] = dataclasses.field(default_factory=list)
-    bodies: tuple[Schedule, ...] = ()
-    fetches: dict[Var, Fetch] = dataclasses.field(default_factory=dict)
-    moved_bytes: int = 0
-    leaving_bytes: int = 0
-    largest_move: int = 0  # of one step
-    largest_way: int = 0  # of one step, in one direction
-    product_bytes: int = 0
-
-    def cost(self, step: _Step) -> int:
-        new = (fetch.target for fetch in step.fetches if fetch.target not in self.fetches)
-        return step.leaving + sum(map(nbytes, new))
-
-    def has_room(self, step: _Step, stage_bytes: int) -> bool:
-        return _takes(self.moved_bytes, self.cost(step), stage_bytes, self.largest_move)
-
-    def has_room_each_way(self, step: _Step, limit: int) -> bool:
-        """The link carries both ways at once, so a stage that does both wastes least."""
-        fetched, more = self.moved_bytes - self.leaving_bytes, self.cost(step) - step.leaving
-        ways = (fetched, more), (self.leaving_bytes, step.leaving)
-        return all(_takes(held, size, limit, self.largest_way) for held, size in ways)
-
-    def append(self, step: _Step) -> None:
-        self.steps.append(step)
-        if step.fetches or step.leaving:
-            size = self.cost(step)
-            self.fetches.update((fetch.target, fetch) for fetch in step.fetches)
-            self.moved_bytes += size
-            self.leaving_bytes += step.leaving
-            self.largest_move = max(self.largest_move, size)
-            self.largest_way = max(self.largest_way, size - step.leaving, step.leaving)
-        if step.nodes[0].op in ops.CONTRACTIONS:
-            self.product_bytes += nbytes(step.nodes[0].outputs[0])
-
-
-def _takes(held: int, size: int, limit: int, largest: int) -> bool:
-    # A bias or a scale joins its matrix, however fine the grain.
-    return not size or held + size <= max(limit, max(size, largest) * 17 // 16)
-
-
 class _Cutter:
     def __init__(
         self,
@@ -139,13 +89,13 @@ class _Cutter:
         rewriting: Rewriting | None,
     ) -> None:
         self.offloaded = offloaded
-        self.drafts = [_Draft()]
+        self.drafts = [Draft()]
         self.stores: dict[Var, list[Store]] = {}
         self.spills = rewriting.spills if rewriting else {}
         self._rewriting = rewriting
         self._stored, self._in_place = stored, in_place
         self._grain = grain
-        self._maker: dict[Var, _Draft] = {}
+        self._maker: dict[Var, Draft] = {}
         self._delivered: set[Var] = set()
         self._reads: dict[Var, list[tuple[int, range | None]]] | None = None
         for away, (source, tier) in self.spills.items():
@@ -224,7 +174,7 @@ class _Cutter:
     def _can_overwrite(self, base: Var, blocks: list[Var], starts: Sequence[int]) -> bool:
         """Whether no row of `base` is read after the stage that makes its new value."""
         if self._reads is None:
-            self._reads = _reads_by_stage(self.drafts)
+            self._reads = reads_by_stage(self.drafts)
             self._numbers = {draft: number for number, draft in enumerate(self.drafts)}
         if base in self._delivered or not all(self._maker[b] in self._numbers for b in blocks):
             return False
@@ -239,7 +189,7 @@ class _Cutter:
 
     def _append(self, nodes: list[Node], fetches: list[Fetch]) -> None:
         leaving = sum([nbytes(v) for node in nodes for v in node.outputs if v in self._stored])
-        step = _Step(nodes, fetches, leaving)
+        step = Step(nodes, fetches, leaving)
         if not (fetches or leaving):
             pass
         elif self._rewriting:
@@ -252,7 +202,7 @@ class _Cutter:
                 self._open([])
         self._extend([step])
 
-    def _end_where_the_last_ended(self, step: _Step) -> None:
+    def _end_where_the_last_ended(self, step: Step) -> None:
         # Layers that share a jitted function share its equations. Ending a stage where the one
         # before ended in its layer makes stages repeat, and so share executables.
         steps = [*self.drafts.pop().steps, step]
@@ -261,11 +211,11 @@ class _Cutter:
         self._open(steps[:end])
         self._open(steps[end:-1])
 
-    def _open(self, steps: list[_Step], bodies: tuple[Schedule, ...] = ()) -> None:
-        self.drafts.append(_Draft(bodies=bodies))
+    def _open(self, steps: list[Step], bodies: tuple[Schedule, ...] = ()) -> None:
+        self.drafts.append(Draft(bodies=bodies))
         self._extend(steps)
 
-    def _extend(self, steps: list[_Step]) -> None:
+    def _extend(self, steps: list[Step]) -> None:
         draft = self.drafts[-1]
         for step in steps:
             draft.append(step)
@@ -310,28 +260,8 @@ class _Cutter:
             pairs = zip(body.inputs, (*atoms, *carried, *stacked_atoms), strict=True)
             away = [var for var, a in pairs if isinstance(a, Var) and a in self.offloaded]
             bodies.append(cut(delay_preparation(body), away, self._grain))
-        self._open([_Step([dataclasses.replace(node, inputs=tuple(inputs))], [])], tuple(bodies))
+        self._open([Step([dataclasses.replace(node, inputs=tuple(inputs))], [])], tuple(bodies))
         self._open([])
-
-
-def _reads_by_stage(drafts: list[_Draft]) -> dict[Var, list[tuple[int, range | None]]]:
-    """For each variable, the stages that read it and, where that is known, which rows."""
-    reads: defaultdict[Var, list[tuple[int, range | None]]] = defaultdict(list)
-    for number, draft in enumerate(drafts):
-        for source, target, start in draft.fetches.values():
-            is_known = isinstance(start, int) and 0 <= start < aval_of(source).shape[0]
-            reads[source].append((number, _rows_at(start, target) if is_known else None))
-        for node in (node for step in draft.steps for node in step.nodes):
-            rows = None
-            if node.op == "slice" and node.params["start_indices"]:
-                rows = range(node.params["start_indices"][0], node.params["limit_indices"][0])
-            for var in node.reads:
-                reads[var].append((number, rows))
-    return reads
-
-
-def _rows_at(start: Any, block: Var) -> range:
-    return range(start, start + aval_of(block).shape[0])
 
 
 def _link(cutter: _Cutter, outputs: list[Var], lag: bool) -> tuple[Stage, ...]:

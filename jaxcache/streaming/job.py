@@ -34,9 +34,7 @@ class Job:
     replaces: Mapping[int, int]  # the input whose tier an output lands in
     destinations: Mapping[int, Tier]  # for outputs that are sent to a tier of their own
     host_bytes: int | None  # the host's budget, which values that wait there must keep to
-    platform: (
-        str | None
-    )  # as `lax.platform_dependent` names it; None if it could be lowered for any
+    platform: str | None  # as `lax.platform_dependent` names it; None if it could be any
     is_staged: bool  # whether it runs stage by stage even with nothing on disk
     _rewritten: dict[int, Rewritten] = dataclasses.field(default_factory=dict)
 
@@ -44,7 +42,7 @@ class Job:
         if block_bytes not in self._rewritten:
             changed = [o for o in (*self.replaces, *self.destinations) if not self.is_kept(o)]
             graph, assemblies = slice_graph(self.graph, block_bytes, set(changed), self.platform)
-            small = max(min(self._largest_operation, 8 * block_bytes) // 256, 1)
+            small = max(min(self._largest_product or block_bytes, 8 * block_bytes) // 256, 1)
             evictions = Evictions(interleave(graph), 2 * block_bytes, small)
             self._rewritten[block_bytes] = Rewritten(evictions, assemblies)
         return self._rewritten[block_bytes]
@@ -67,10 +65,6 @@ class Job:
     def _largest_product(self) -> int:
         products = (n for n in _all_nodes(self.graph) if n.op in ops.CONTRACTIONS)
         return max((max(map(nbytes, (*n.inputs, *n.outputs))) for n in products), default=0)
-
-    @functools.cached_property
-    def _largest_operation(self) -> int:
-        return max(self._largest_product, self.finest_block)
 
 
 def overwriting(graph: Graph, pairs: Iterable[tuple[Var, Var]]) -> set[Var]:

@@ -143,7 +143,7 @@ def _offloaded(job: Job, tiers: Sequence[Tier]) -> list[Var]:
 def _outputs(
     job: Job, tiers: Sequence[Tier], assemblies: Sequence[Assembly | None]
 ) -> list[Output]:
-    outputs = []
+    outputs, returned = [], set(variables(job.graph.outputs))
     for position, assembly in enumerate(assemblies):
         i = job.replaces.get(position)
         if position in job.destinations or i is None:
@@ -151,7 +151,8 @@ def _outputs(
         elif job.is_kept(position):
             outputs.append(Output(None))
         else:
-            into = job.graph.inputs[i] if i in job.donated else None
+            old = job.graph.inputs[i]  # which another output may still need as it is
+            into = old if i in job.donated and old not in returned else None
             outputs.append(Output(tiers[i], assembly, into))
     return outputs
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import jax
 
-from jaxcache.memory import modules
 from jaxcache.memory.abstract import holds_values, pretend_to_move
 from jaxcache.memory.moves import move
 from jaxcache.memory.sizes import Size, parse_size
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored, Tier
 from jaxcache.memory.tiers import a_device
-from jaxcache.streaming import executable
+from jaxcache.streaming import executable, modules
 from jaxcache.streaming.arguments import Arguments, unmark
 from jaxcache.streaming.compiler import Compiler, current_settings, probe
 from jaxcache.streaming.plan import Plan

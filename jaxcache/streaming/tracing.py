@@ -10,8 +10,8 @@ import jax
 
 from jaxcache.graph.graph import Graph, from_jaxpr
 from jaxcache.graph.order import delay_preparation
-from jaxcache.memory import modules
 from jaxcache.memory.tiers import is_host
+from jaxcache.streaming import modules
 from jaxcache.streaming.arguments import Argument, Arguments, as_traced, unmark
 
 

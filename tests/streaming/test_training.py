@@ -208,6 +208,19 @@ def test_a_callback_in_a_branch_that_is_not_taken_is_not_called():
     assert_close(run(*run.place(state, x)), expected)
 
 
+@pytest.mark.parametrize("tier", ["device", "host"])
+def test_a_leaf_that_is_also_returned_as_it_was_is_not_overwritten(tier):
+    def update(state):
+        return [w * 2 for w in state], state[0]
+
+    state = [training.normal(i, rows * WIDTH, WIDTH) for i, rows in enumerate((1, 8))]
+    expected = jax.jit(update)(state)
+    placed = [state[0] if tier == "device" else jc.offload(state[0]), *jc.offload(state[1:])]
+    run = jc.stream(update, 5 * MATRIX_BYTES, donate_argnums=0)
+    assert run.plan(placed).schedule.is_strict
+    assert_close(run(placed), expected)
+
+
 def test_forgetting_to_donate_is_named():
     step, state, x = problem()
     with pytest.raises(jc.BudgetError, match="donate the old"):
