@@ -38,6 +38,8 @@ _REPEATABLE = (
     | ops.REARRANGEMENTS
 )
 _LONGEST_RECIPE = 48  # operations
+# The cast of a weight is worth more to make again: its update will need the weight then anyway.
+_PREPARED_LEEWAY = 5
 _ROW_READS = ("slice", "dynamic_slice", "gather")
 
 
@@ -146,9 +148,8 @@ class Evictions:
         """The nodes that make a value from ones that are kept anyway, if that beats storing it."""
         if wait.var in self._outputs:  # It is stored anyway, perhaps over what it was made from.
             return None
-        allowed = 2 * nbytes(wait.var) / work.LINK_BYTES_PER_SECOND
-        # The cast of a weight is always made again: its update will need the weight then too.
-        is_prepared = self._maker[wait.var] in self._prepared
+        leeway = _PREPARED_LEEWAY if self._maker[wait.var] in self._prepared else 1
+        allowed = leeway * 2 * nbytes(wait.var) / work.LINK_BYTES_PER_SECOND
         recipe: set[Node] = set()
         pending = [self._maker[wait.var]]
         while pending:
@@ -164,7 +165,7 @@ class Evictions:
                     allowed -= size / work.LINK_BYTES_PER_SECOND
                 elif not self._is_kept(var, (wait.start + wait.end) // 2):
                     pending.append(self._maker[var])
-            if not is_prepared and (allowed < 0 or len(recipe) > _LONGEST_RECIPE):
+            if allowed < 0 or len(recipe) > leeway * _LONGEST_RECIPE:
                 return None
         return recipe
 
