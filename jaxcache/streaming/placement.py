@@ -123,8 +123,8 @@ class _Placer:
         """Nothing, if no rewritten plan fits."""
         job = self._job
 
-        def plan(away: Iterable[int], grain: Grain, room: int = 0) -> Plan:
-            return plan_rewritten(job, self.tiers_without(away), grain, room)
+        def plan(away: Iterable[int], grain: Grain) -> Plan:
+            return plan_rewritten(job, self.tiers_without(away), grain, 0)
 
         for grain in rewritten_grains(job, self._budget):
             if (emptied := plan(self._movable, grain)).device_bytes <= target:

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxcache as jc
+from jaxcache.memory import tiers
 
 each_tier = pytest.mark.parametrize("tier", ["host", "disk"])
 
@@ -109,6 +112,14 @@ def test_a_cast_that_overflows_raises():
     assert jc.onload(parked.rows(0, 2).astype(jnp.float16)).tolist() == [1.5, np.inf]
     with pytest.raises(OverflowError, match="do not fit in float16"):
         jc.onload(parked.astype(jnp.float16))
+
+
+@pytest.mark.parametrize("park", [jc.offload, jc.pack])
+def test_a_backend_with_no_host_memory_is_refused(park, monkeypatch):
+    monkeypatch.setattr(tiers, "a_device", lambda _: SimpleNamespace(addressable_memories=list))
+    tiers.in_tier.cache_clear()
+    with pytest.raises(RuntimeError, match="no pinned_host memory"):
+        park([jnp.ones(2), jnp.zeros(2)])
 
 
 def test_bad_requests_are_refused():
