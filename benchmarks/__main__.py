@@ -10,8 +10,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 ON_CPU, ON_GPU = (
-    ["values", "disk", "command", "resident", "training", "finetune", "large_step"],
-    ["values", "stages", "gpu", "training"],
+    ["values", "checkpoints", "disk", "command", "resident", "training", "finetune", "large_step"],
+    ["values", "checkpoints", "stages", "gpu", "training"],
 )
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

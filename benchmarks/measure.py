@@ -1,5 +1,6 @@
 """Timing in turns, and the rows of the result table."""
 
+import ctypes
 import itertools
 import statistics
 import time
@@ -62,6 +63,13 @@ def race(
             runs[name].append(time.perf_counter() - started)
             del result
     return [statistics.median(times[1:]) for times in runs.values()]
+
+
+def fresh_memory() -> None:
+    """Loading runs once, into memory that is new to the process. Only a loop reuses it."""
+    ctypes.CDLL(None).malloc_trim(0)
+    # A hypervisor takes back free pages, and is slow to return them. These it has just given.
+    np.ones(3 << 30, np.uint8)
 
 
 def random_prompts(batch: int, tokens: int) -> list[list[int]]:

@@ -1,6 +1,5 @@
 """Moving nested values: beside `jax.device_put`, plain conversion, and no prefetching."""
 
-import ctypes
 import hashlib
 import os
 import tempfile
@@ -16,7 +15,7 @@ import transformers
 
 import interop
 import jaxcache as jc
-from benchmarks.measure import MODEL, Result, ms, race
+from benchmarks.measure import MODEL, Result, fresh_memory, ms, race
 
 TREES = {
     "1,000 leaves of 1 KiB": [(16, 16)] * 1000,
@@ -66,13 +65,7 @@ def conversion() -> Iterator[Result]:
         "theirs": lambda: {name: jnp.asarray(tensor.numpy()) for name, tensor in state.items()},
     }
 
-    def prepare() -> None:
-        # A conversion runs once, into memory that is new to the process. Only a loop reuses it.
-        ctypes.CDLL(None).malloc_trim(0)
-        # A hypervisor takes back free pages, and is slow to return them. These it has just given.
-        np.ones(2 << 30, np.uint8)
-
-    ours, theirs = race(7, jax.block_until_ready, prepare=prepare, **contenders)
+    ours, theirs = race(7, jax.block_until_ready, prepare=fresh_memory, **contenders)
     peer = f"{ms(theirs)} (`jnp.asarray`)"
     yield Result("`to_jax`, SmolLM2-135M in fp32", ms(ours), peer, theirs / ours, 2)
 

@@ -4,46 +4,64 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import jaxcache
-from interop.checkpoint import read_checkpoint
+from interop.checkpoints.reading import read_checkpoint
+from interop.checkpoints.writing import write_checkpoint
 from interop.models import load_model
 from interop.tokenizer import Tokenizer, load_tokenizer
+from interop.weights.rules import Stack
+from interop.weights.sources import Flattened
 
 if TYPE_CHECKING:
     from interop.tensors.capture import capture_inputs
     from interop.tensors.convert import to_jax, to_torch
     from interop.tensors.modules import module_stages
+    from interop.weights.comparison import Comparison, compare
+    from interop.weights.loading import load_into
+    from interop.weights.saving import state_dict
 
 __all__ = [
+    "Comparison",
+    "Flattened",
+    "Stack",
     "Tokenizer",
     "capture_inputs",
+    "compare",
+    "load_into",
     "load_model",
     "load_tokenizer",
     "module_stages",
     "read_checkpoint",
+    "state_dict",
     "to_jax",
     "to_torch",
+    "write_checkpoint",
 ]
 
-_NEEDING_TORCH = {
-    "capture_inputs": "capture",
-    "module_stages": "modules",
-    "to_jax": "convert",
-    "to_torch": "convert",
+# These import torch or flax, so they load when they are first asked for.
+_LAZY = {
+    "Comparison": "weights.comparison",
+    "capture_inputs": "tensors.capture",
+    "compare": "weights.comparison",
+    "load_into": "weights.loading",
+    "module_stages": "tensors.modules",
+    "state_dict": "weights.saving",
+    "to_jax": "tensors.convert",
+    "to_torch": "tensors.convert",
 }
 
 
-def _with_torch(module: str) -> Any:
-    return importlib.import_module(f"interop.tensors.{module}")
+def _imported(module: str) -> Any:
+    return importlib.import_module(f"interop.{module}")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NEEDING_TORCH:
+    if name not in _LAZY:
         raise AttributeError(f"module 'interop' has no attribute {name!r}")
-    return getattr(_with_torch(_NEEDING_TORCH[name]), name)
+    return getattr(_imported(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:
     return __all__
 
 
-jaxcache.register_framework("torch", lambda: _with_torch("framework").TORCH)
+jaxcache.register_framework("torch", lambda: _imported("tensors.framework").TORCH)

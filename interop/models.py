@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from interop.checkpoint import read_checkpoint
+from interop.checkpoints.reading import read_checkpoint
 from interop.source import Source, SourceName
 from jaxcache import Model, Stored
+from jaxcache.memory.views import are_equal
 
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -36,7 +36,7 @@ def load_model(
     # Older checkpoints hold RoPE's frequencies, which follow from the config.
     arrays = {name: x for name, x in arrays.items() if not name.endswith("rotary_emb.inv_freq")}
     if config.get("tie_word_embeddings") and _HEAD in arrays:
-        if _equal(arrays[_HEAD], arrays.setdefault(_EMBEDDING, arrays[_HEAD])):
+        if are_equal(arrays[_HEAD], arrays.setdefault(_EMBEDDING, arrays[_HEAD])):
             del arrays[_HEAD]
         else:  # transformers, too, believes the weights over the config
             config = config | {"tie_word_embeddings": False}
@@ -104,14 +104,6 @@ def _end_tokens(source: Source, config: dict[str, Any]) -> tuple[int, ...]:
     if not all(type(token) is int for token in ids):
         raise ValueError(f"eos_token_id of {source} is {ids!r}, not token ids")
     return tuple(ids)
-
-
-def _equal(a: Stored, b: Stored) -> bool:
-    """Whether two matrices hold the same values, read a thousand rows at a time."""
-    if a is b or a.shape != b.shape or a.ndim != 2:
-        return a is b
-    parts = ((first, min(1000, a.shape[0] - first)) for first in range(0, a.shape[0], 1000))
-    return all(np.array_equal(a.rows(*part), b.rows(*part)) for part in parts)
 
 
 def _check_weights(source: Source, arrays: dict[str, Stored], specs: dict[str, Any]) -> None:

@@ -9,11 +9,20 @@ from typing import Any
 
 SourceName = str | os.PathLike[str]
 
+# The names that transformers and diffusers give to weights, in the order that they are tried.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.bin",
+)
+INDEX_SUFFIX = ".index.json"
+
 # All that is known of a model before its weights are worth downloading.
 _DESCRIPTIONS = (
     "config.json",
     "generation_config.json",
-    "model.safetensors.index.json",
+    *(name + INDEX_SUFFIX for name in WEIGHT_FILES),
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import jax
 
-from interop.cli import generate, plan
+from interop.cli import convert, generate, inspect, plan
 from interop.cli.terminal import printable
 
 
@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         prog="jaxcache", description="Run PyTorch checkpoints in JAX, within a budget."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"generate": generate, "plan": plan}.items():
+    for command in generate, plan, inspect, convert:
+        name = command.__name__.rpartition(".")[2]
         options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_options(options)
         options.set_defaults(run=command.run)

@@ -26,6 +26,13 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_checkpoint_options(parser: argparse.ArgumentParser, name: str) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar=name, help="a file, a folder, or a Hugging Face Hub name")
+    add("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
+    add("--entry", metavar="KEY", help="the part of a training checkpoint, or '' for all of it")
+
+
 def size(text: str) -> int:
     try:
         return parse_size(text)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from interop.arrays import float_dtype
 from interop.tensors.dtypes import is_narrow, numpy_dtype, torch_dtype
 from interop.tensors.framework import CPU, TORCH, copyable, layout_of
 from jaxcache.memory import jax_arrays
@@ -110,9 +111,7 @@ def _jax_has(platform: str) -> bool:
 def _float_dtype(dtype: Any) -> np.dtype | None:
     if dtype is None:
         return None
-    result = numpy_dtype(dtype) if isinstance(dtype, torch.dtype) else np.dtype(dtype)
-    if not jnp.issubdtype(result, jnp.floating):
-        raise ValueError(f"dtype={dtype} is not a floating-point type")
+    result = float_dtype(dtype)
     if jax.dtypes.canonicalize_dtype(result) != result:
         raise ValueError(f"dtype={dtype} needs jax_enable_x64")
     return result

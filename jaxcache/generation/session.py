@@ -16,6 +16,7 @@ from jaxcache.generation.model import Model
 from jaxcache.generation.sampling import Sampler
 from jaxcache.memory.abstract import pretend_to_move
 from jaxcache.memory.moves import lies_in, move
+from jaxcache.memory.progress import bytes_bar
 from jaxcache.memory.stored import Tier
 from jaxcache.memory.threads import with_current_settings
 from jaxcache.memory.tiers import a_device, default_sharding
@@ -162,8 +163,7 @@ class Session:
         ]
         pairs = zip(self._placed, tiers, strict=True)
         if total := sum({id(x): x.nbytes for x, tier in pairs if not lies_in(x, tier)}.values()):
-            shown: dict[str, Any] = {"unit": "B", "unit_scale": True, "disable": not progress}
-            with tqdm(desc="Loading", total=total, **shown) as bar:
+            with bytes_bar("Loading", total, progress) as bar:
                 self._placed = move(self._placed, tiers, on_moved=bar.update)
         return self._treedef.unflatten(self._placed)
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,17 +10,23 @@ import jax
 from jaxcache.memory.spill import Directory
 
 
-def save(path: str | os.PathLike[str], state: Any, *, overwrite: bool = False) -> None:
+def save(
+    path: str | os.PathLike[str],
+    state: Any,
+    *,
+    overwrite: bool = False,
+    on_saved: Callable[[int], object] = id,
+) -> None:
     """Writes `state`, a pytree, to a new folder, which appears whole or not at all.
 
     An NNX module or optimizer is saved as its `nnx.state`. Arrays on disk pass through host memory
-    a few at a time, and none through the device.
+    a few at a time, and none through the device. `on_saved` is given their bytes as they are done.
     """
     from jaxcache.memory import orbax_arrays as orbax  # Orbax is slow to import
 
     if os.path.exists(path) and not overwrite:
         raise FileExistsError(f"{path} already exists: give overwrite=True to replace it")
-    with orbax.checkpointer() as checkpointer:
+    with orbax.checkpointer(on_saved) as checkpointer:
         checkpointer.save(
             os.path.abspath(path), args=orbax.saving(_as_states(state)), force=overwrite
         )

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Literal, Self
 
 import numpy as np
@@ -48,6 +49,14 @@ class File:
         if filled < len(buffer) or (self._version and self._current_version() != self._version):
             raise OSError(f"{self.name} was changed or truncated while in use: load it again")
 
+    def read(self, offset: int, nbytes: int) -> bytes:
+        self.read_into(buffer := np.empty(nbytes, np.uint8), offset)
+        return buffer.tobytes()
+
+    @property
+    def size(self) -> int:
+        return (self._version or self._current_version())[0]
+
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
@@ -57,3 +66,10 @@ class File:
 
     def __reduce__(self) -> str:
         raise TypeError(f"arrays that lie in {self.name} cannot be pickled: onload them first")
+
+
+def write_at(descriptor: int, data: np.ndarray, offset: int) -> Iterator[int]:
+    """Writes `data`, a flat array of bytes, and yields the length of each part that is done."""
+    while len(data):
+        yield (count := os.pwrite(descriptor, data.data, offset))
+        data, offset = data[count:], offset + count

@@ -8,13 +8,14 @@ import jax
 from jax.sharding import Sharding
 
 from jaxcache.memory import jax_arrays
+from jaxcache.memory.files import File
 from jaxcache.memory.frameworks import framework_of, frameworks
 from jaxcache.memory.regions import first_aliases, is_strided, view_of
 from jaxcache.memory.snapshots import Restoration, snapshot
 from jaxcache.memory.spill import Directory
-from jaxcache.memory.stored import UNNAMED, Origin, Stored, Tier
-from jaxcache.memory.tiers import target_sharding, tier_of
-from jaxcache.memory.transfers import load, put, transfer
+from jaxcache.memory.stored import UNNAMED, Origin, Stored, Tier, is_split
+from jaxcache.memory.tiers import default_sharding, in_tier, target_sharding, tier_of
+from jaxcache.memory.transfers import load, local_part, put, transfer
 
 _SPACES = {"host": jax.memory.Space.Host, "device": jax.memory.Space.Device}
 
@@ -155,6 +156,36 @@ def move(
 
     moved.update(zip(list(moved), by_route(list(moved.values()), route), strict=True))
     return [moved[id(array)] for array in arrays]
+
+
+def place_stored(
+    arrays: Sequence[Stored],
+    tiers: Sequence[Tier],
+    shardings: Sequence[Sharding | None],
+    *,
+    directory: Directory = None,
+    on_moved: Callable[[int], object] = lambda nbytes: None,
+) -> list[Any]:
+    """Stored arrays in new tiers and shardings. One that is in order in a file may stay there."""
+    results: list[Any] = list(arrays)
+    loaded = [i for i, tier in enumerate(tiers) if tier != "disk"]
+    targets = [
+        None if s is None and tier == "device" else in_tier(s or default_sharding(), tier)
+        for s, tier in ((shardings[i], tiers[i]) for i in loaded)
+    ]
+    for i, array in zip(loaded, load([arrays[i] for i in loaded], targets, on_moved), strict=True):
+        results[i] = array
+    for i in (i for i, tier in enumerate(tiers) if tier == "disk"):
+        array, sharding = arrays[i], shardings[i]
+        if not (isinstance(array.storage, File) and array.is_in_order):
+            host = in_tier(sharding or default_sharding(), "host")
+            array = jax_arrays.spill(load([array], [host])[0], directory)
+        elif is_split(sharding):
+            array = local_part(array, sharding)
+        origin = Origin(sharding=sharding and in_tier(sharding, "device"))
+        results[i] = dataclasses.replace(array, origin=origin, name=arrays[i].name)
+        on_moved(array.nbytes)
+    return results
 
 
 def lies_in(array: Any, tier: Tier) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,11 +26,15 @@ class _Like(ocp.ArrayRestoreArgs):
 
 
 class _Handler(type_handlers.ArrayHandler):
+    on_saved: Callable[[int], object]
+
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
         for wave in waves(values):
             arrays = [move([x], ["host"])[0] if isinstance(x, Stored) else x for x in values[wave]]
             for write in await super().serialize(arrays, infos[wave], args and args[wave]):
                 await asyncio.to_thread(write.result)
+            self.on_saved(sum(x.size * x.dtype.itemsize for x in arrays))
+            del arrays
             return_freed_memory()
         return []
 
@@ -47,7 +51,7 @@ class _Handler(type_handlers.ArrayHandler):
         return results
 
 
-def checkpointer() -> ocp.Checkpointer:
+def checkpointer(on_saved: Callable[[int], object] = id) -> ocp.Checkpointer:
     registry = type_handlers.create_type_handler_registry(
         *(
             (kind, type_handlers.get_type_handler(kind))
@@ -57,6 +61,7 @@ def checkpointer() -> ocp.Checkpointer:
     # The store is where Orbax notes which arrays are PRNG keys.
     standard: Any = type_handlers.get_type_handler(jax.Array)
     handler = _Handler(array_metadata_store=standard._array_metadata_store)
+    handler.on_saved = on_saved
     registry.add(jax.Array, handler, lambda kind: issubclass(kind, jax.Array | Stored))
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
 

@@ -1,4 +1,4 @@
-"""A progress bar for work that turns out to be long."""
+"""Progress bars."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +10,11 @@ _DELAY_SECONDS = 1
 
 class _Bar(tqdm):
     monitor_interval = 0  # or a thread stays behind for the life of the process
+
+
+def bytes_bar(label: str, total: int, shown: bool) -> Any:
+    """A bar to `update` with bytes done. Use it as a context manager."""
+    return _Bar(desc=label, total=total, unit="B", unit_scale=True, disable=not shown)
 
 
 def batches_bar(batches: Iterable[Any], label: str, shown: bool, total: int | None = None) -> Any:

@@ -19,7 +19,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import platformdirs
 
-from jaxcache.memory.files import File
+from jaxcache.memory.files import File, write_at
 
 Directory = str | os.PathLike[str] | None
 
@@ -107,9 +107,8 @@ class Extent:
     def write(self, data: np.ndarray, offset: int = 0) -> None:
         """Puts `data`, a flat array of bytes, at `offset`."""
         with _naming_a_full_disk(self._file.folder):
-            while len(data):
-                count = os.pwrite(self._file.descriptor, data.data, self._start + offset)
-                data, offset = data[count:], offset + count
+            for count in write_at(self._file.descriptor, data, self._start + offset):
+                offset += count
                 self._written = max(self._written, offset)
 
     def read_into(self, buffer: np.ndarray, offset: int) -> None:

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from jaxcache.memory.buffers import allocate, as_bytes, cast_into
 from jaxcache.memory.layout import Layout
+from jaxcache.memory.strided import Strided
 
 Tier = Literal["device", "host", "disk"]
 
@@ -23,7 +24,10 @@ _CAST_BYTES = 1 << 20
 
 
 class Storage(Protocol):
-    """Bytes that can be read at any offset, from any thread."""
+    """Bytes that can be read at any offset, from any thread.
+
+    One that is made of other arrays may also have `is_in_order` and `reads(buffer, offset)`.
+    """
 
     @property
     def tier(self) -> Tier: ...
@@ -51,6 +55,9 @@ class Origin:
         return dataclasses.replace(self, sharding=sharding, device_layout=None)
 
 
+PLAIN = Origin()
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
 class Stored:
     """An array in a file, or a NumPy or torch array parked on the host. It is read when needed.
@@ -65,7 +72,7 @@ class Stored:
     # The type of one element as it lies in `storage`. It differs from `dtype` after `astype`,
     # and for PRNG keys, where it is a subarray type: one element is several words.
     encoding: np.dtype
-    origin: Origin = Origin()
+    origin: Origin = PLAIN
     strides: tuple[int, ...] | None = None  # in bytes of `storage`; None for row-major
     name: str = UNNAMED
 
@@ -91,6 +98,11 @@ class Stored:
         return Layout.of(self._local_shape, self.strides, self.encoding.itemsize)
 
     @property
+    def is_in_order(self) -> bool:
+        """Whether a run of its elements can be read without touching the others."""
+        return self.layout.is_row_major and getattr(self.storage, "is_in_order", True)
+
+    @property
     def key(self) -> tuple[Any, ...]:
         """Equal for arrays that read the same bytes in the same way."""
         return self.storage, self.offset, self.layout, self.dtype, self.encoding, self.origin
@@ -109,7 +121,8 @@ class Stored:
 
     def astype(self, dtype: Any) -> Self:
         """The same array, cast as it is read. A value that overflows raises then."""
-        return dataclasses.replace(self, dtype=np.dtype(dtype))
+        rest = self.encoding, self.origin, self.strides, self.name
+        return type(self)(self.storage, self.offset, self.shape, np.dtype(dtype), *rest)
 
     def rows(self, start: int, count: int) -> Self:
         """`self[start : start + count]`, unread."""
@@ -136,14 +149,9 @@ class Stored:
 
     def read_into(self, buffer: np.ndarray, start: int = 0) -> None:
         """Fills `buffer`, a flat array of bytes, with the elements from number `start` on."""
-        if self.strides and not (layout := self.layout).is_row_major:
-            self.storage.read_into(
-                span := allocate(layout.high - layout.low), self.offset + layout.low
-            )
-            values, target = layout.over(span, -layout.low, self.encoding), buffer.view(self.dtype)
-            if len(target) < values.size:
-                values = values.flat[start : start + len(target)]
-            cast_into(target.reshape(values.shape), values, self.name)
+        if self.strides and not self.layout.is_row_major:
+            for read in self.reads(buffer, start):
+                read()
             return
         itemsize = self.encoding.itemsize
         offset = self.offset + start * itemsize
@@ -158,14 +166,17 @@ class Stored:
             self.storage.read_into(as_bytes(part), offset + first * itemsize)
             cast_into(elements[first : first + step], part, self.name)
 
-    def reads(self, buffer: np.ndarray) -> list[Callable[[], None]]:
-        """`read_into(buffer)`, as calls that different threads can make."""
+    def reads(self, buffer: np.ndarray, start: int = 0) -> list[Callable[[], None]]:
+        """`read_into(buffer, start)`, as calls that different threads can make."""
         if self.strides and not self.layout.is_row_major:
-            return [functools.partial(self.read_into, buffer)]
+            source = Strided(self.storage, self.offset, self.strides, self.encoding, self.name)
+            return list(source.range_reads(self.shape, start, buffer.view(self.dtype)))
         itemsize = self.dtype.itemsize
+        if hasattr(self.storage, "reads") and self.dtype == self.encoding:
+            return self.storage.reads(buffer, self.offset + start * itemsize)
         return [
             functools.partial(
-                self.read_into, buffer[first : first + PIECE_BYTES], first // itemsize
+                self.read_into, buffer[first : first + PIECE_BYTES], start + first // itemsize
             )
             for first in range(0, len(buffer), PIECE_BYTES)
         ]

@@ -1,5 +1,6 @@
 """Putting JAX arrays, and stored ones, on devices and their hosts."""
 
+import dataclasses
 import functools
 import itertools
 from collections import defaultdict
@@ -10,9 +11,12 @@ import jax
 import numpy as np
 from jax.experimental.layout import Format
 from jax.extend.core import primitives
-from jax.sharding import Sharding
+from jax.sharding import Sharding, make_single_device_sharding
 
+from jaxcache.memory import views
 from jaxcache.memory.buffers import Memory, allocate_each, as_bytes
+from jaxcache.memory.collection import without_collecting
+from jaxcache.memory.crowds import load_crowds
 from jaxcache.memory.frameworks import Span
 from jaxcache.memory.jax_arrays import device_layout, is_key, is_plain, is_wide, keeping_width
 from jaxcache.memory.stored import Origin, Stored, Tier, is_split, local_shards
@@ -67,25 +71,42 @@ def put(arrays: Sequence[Any], sharding: Sharding) -> list[Any]:
     ]
 
 
+@without_collecting()
 def load(
     sources: Sequence[Stored],
     shardings: Sequence[Sharding | None],
     on_moved: Callable[[int], object] = lambda nbytes: None,
 ) -> list[Any]:
     """Stored arrays as JAX arrays with the given shardings, read by several threads."""
-    sources = [x if x.origin.is_wide else as_jax_reads_it(x) for x in sources]
-    results: list[Any] = []
+    sources = _as_jax_reads_them(sources)
+    results = load_crowds(sources, shardings, on_moved)
+    rest = [i for i in range(len(sources)) if i not in results]
+    local = {i: local_part(sources[i], shardings[i]) for i in rest}
     in_flight: list[Any] = []
-    for wave in (range(len(sources))[part] for part in waves(sources)):
-        sizes = [sources[i].nbytes for i in wave]
+    for wave in (rest[part] for part in waves(list(local.values()))):
+        sizes = [local[i].nbytes for i in wave]
         buffers = dict(zip(wave, allocate_each(sizes), strict=True))
-        run_reads([read for i in wave for read in sources[i].reads(buffers[i])], sum(sizes))
+        run_reads([read for i in wave for read in local[i].reads(buffers[i])], sum(sizes))
         jax.block_until_ready(in_flight)
-        with keeping_width(any(sources[i].origin.is_wide for i in wave)):
-            in_flight = adopt([(sources[i], buffers[i], shardings[i]) for i in wave])
-        results += in_flight
+        with keeping_width(any(local[i].origin.is_wide for i in wave)):
+            in_flight = adopt([(local[i], buffers[i], shardings[i]) for i in wave])
+        results.update(zip(wave, in_flight, strict=True))
         on_moved(sum(sizes))
-    return results
+    return [results[i] for i in range(len(sources))]
+
+
+def local_part(source: Stored, sharding: Sharding | None) -> Stored:
+    """`source`, or only this process's shards of it if the others are not needed here."""
+    if sharding is None or not is_split(sharding) or not views.is_worth_slicing(source):
+        return source
+    if source.origin.key_dtype is not None or is_split(source.origin.sharding):
+        return source
+    indices: Any = sharding.addressable_devices_indices_map(source.shape)
+    holders = local_shards(sharding, source.shape)
+    shards = [views.sliced(source, indices[devices[0]]) for devices in holders]
+    origin = dataclasses.replace(source.origin, framework=None, sharding=sharding)
+    stacked = views.joined(shards, (len(shards), *shards[0].shape))
+    return dataclasses.replace(stacked, shape=source.shape, origin=origin)
 
 
 def adopt(reads: Sequence[tuple[Stored, np.ndarray, Sharding | None]]) -> list[Any]:
@@ -120,7 +141,7 @@ def _assemble(source: Stored, values: np.ndarray, sharding: Sharding | None) -> 
     home = source.origin.sharding
     if home is not None and is_split(home):
         shards = [
-            jax.device_put(shard, device)
+            jax.device_put(shard, make_single_device_sharding(device, memory_kind=home.memory_kind))
             for shard, devices in zip(values, local_shards(home, source.shape), strict=True)
             for device in devices
         ]
@@ -138,6 +159,14 @@ def as_jax_reads_it(array: Stored) -> Stored:
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     return array if dtype == array.dtype else array.astype(dtype)
+
+
+def _as_jax_reads_them(arrays: Sequence[Stored]) -> list[Stored]:
+    one_of_each = {array.dtype: array for array in arrays}
+    changing = {dtype for dtype, x in one_of_each.items() if as_jax_reads_it(x) is not x}
+    return [
+        as_jax_reads_it(x) if x.dtype in changing and not x.origin.is_wide else x for x in arrays
+    ]
 
 
 def _copy(arrays: list[Any], target: Sharding) -> list[Any]:
@@ -192,14 +221,14 @@ def _copier(target: Sharding) -> Callable[..., Any]:
 
 def _copy_on_cpu(arrays: list[Any], target: Sharding) -> list[Any]:
     """XLA's CPU client would copy in one thread, into pages of 4 KiB that each fault."""
-    views = list(map(np.asarray, arrays))
+    values = list(map(np.asarray, arrays))
     if is_host(target):
-        buffers = allocate_each([view.nbytes for view in views])
-        read_spans([Span(Memory(as_bytes(view)), 0, view.nbytes) for view in views], buffers)
-        pairs = zip(views, buffers, strict=True)
-        views = [buffer.view(view.dtype).reshape(view.shape) for view, buffer in pairs]
+        buffers = allocate_each([view.nbytes for view in values])
+        read_spans([Span(Memory(as_bytes(view)), 0, view.nbytes) for view in values], buffers)
+        pairs = zip(values, buffers, strict=True)
+        values = [buffer.view(view.dtype).reshape(view.shape) for view, buffer in pairs]
     # The way back is no copy at all: XLA never writes to memory that two arrays share.
-    return jax.device_put(views, target)
+    return jax.device_put(values, target)
 
 
 def _with_layout(sharding: Sharding | None, layout: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Literal, final
 import jax
 
 from jaxcache.memory.bundles import Bundle, bundle_up
+from jaxcache.memory.collection import without_collecting
 from jaxcache.memory.moves import destination_of, fetch, move, park
 from jaxcache.memory.report import report
 from jaxcache.memory.spill import Directory
@@ -89,6 +90,7 @@ def onload(value: Any, to: Any = None) -> Any:
     return onload_to(destination_of(to), value)
 
 
+@without_collecting()
 def onload_to(destination: Origin | None, value: Any) -> Any:
     is_jax = destination is None or destination.framework is None
     arrays, structure = movable(value, traced=is_jax, packed=True)

@@ -9,15 +9,17 @@ import jax
 import numpy as np
 import pytest
 
+import interop
 import jaxcache as jc
+from jaxcache.memory.files import File
 
 
-def test_each_process_holds_only_its_own_shards():
+def test_each_process_holds_only_its_own_shards(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     processes = [
-        subprocess.Popen([sys.executable, __file__, address, str(rank)], env=environment)
+        subprocess.Popen([sys.executable, __file__, address, str(rank), tmp_path], env=environment)
         for rank in range(2)
     ]
     try:
@@ -59,8 +61,28 @@ def check_one_process():
         np.asarray(jc.offload(value[0], "disk"))
 
 
+def check_loading(folder):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    whole = np.arange(2 << 22, dtype=np.float32).reshape(2, 2048, 2048)
+    interop.write_checkpoint(folder, {f"{i}.weight": layer.T for i, layer in enumerate(whole)})
+    read_into, counts = File.read_into, []
+    File.read_into = lambda file, b, at: counts.append(len(b)) or read_into(file, b, at)
+    for spec in jax.P("x"), jax.P(None, "x"), jax.P(None, "y", "x"):
+        for tier in "device", "host", "disk":
+            counts.clear()
+            sharding = jax.NamedSharding(mesh, spec)
+            empty = {"kernel": jax.ShapeDtypeStruct(whole.shape, whole.dtype, sharding=sharding)}
+            filled = interop.load_into(empty, folder, {r"(\d)\.": interop.Stack("")}, to=tier)
+            assert sum(counts) - 1000 < getattr(jc.report(filled), f"{tier}_bytes") == 16 << 20
+            for shard in jc.onload(filled)["kernel"].addressable_shards:
+                np.testing.assert_array_equal(shard.data, whole[shard.index])
+    back = interop.state_dict(jc.onload(filled), {r"^(\d)\.": interop.Stack("")}, like=folder)
+    np.testing.assert_array_equal(back["1.weight"], whole[1].T)
+
+
 if __name__ == "__main__":
     jax.distributed.initialize(
         sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1]
     )
     check_one_process()
+    check_loading(f"{sys.argv[3]}/{sys.argv[2]}")

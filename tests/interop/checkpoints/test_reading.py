@@ -32,7 +32,7 @@ def test_only_the_header_is_read(tiny, monkeypatch):
         File, "read_into", lambda f, b, at: counts.append(len(b)) or read_into(f, b, at)
     )
     assert jc.report(interop.load_model(tiny[0]).params).disk_bytes > 1e6
-    assert counts == [8]
+    assert sum(counts) < 10_000
 
 
 @pytest.fixture

@@ -1,0 +1,210 @@
+"""Writing arrays as a checkpoint that transformers loads, or as an Orbax one."""
+
+import dataclasses
+import filecmp
+import json
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+
+import jaxcache as jc
+from interop.arrays import as_stored, float_dtype
+from interop.checkpoints.limits import check_count
+from interop.checkpoints.safetensors_file import write_safetensors
+from interop.checkpoints.staging import replace_folder, staging_folder
+from interop.source import INDEX_SUFFIX, Source, SourceName
+from interop.ties import is_head
+from jaxcache.memory.progress import bytes_bar
+from jaxcache.memory.sizes import Size, parse_size
+from jaxcache.memory.stored import Origin, Stored
+
+_SINGLE = "model.safetensors"
+_INDEX = _SINGLE + INDEX_SUFFIX
+_OWN_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
+_COMPANIONS = (
+    *("*config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.*", "merges.txt", "normalizer.json", "chat_template.*", "*.model", "*.tiktoken"),
+)
+
+
+def write_checkpoint(
+    path: str | os.PathLike[str],
+    arrays: Mapping[str, Any],
+    like: SourceName | Source | Any = None,
+    *,
+    dtype: Any = None,
+    max_shard_size: Size = "5GB",
+    overwrite: bool = False,
+    progress: bool = False,
+) -> None:
+    """Writes safetensors, a few megabytes at a time. The checkpoint appears whole or not at all.
+
+    Args:
+        path: A folder, as transformers writes one, or a single file whose name ends in
+            `.safetensors`. Other files in the folder are left alone.
+        arrays: By name, in any framework and tier. A tied array is written once.
+        like: A model's folder or hub name, whose config and tokenizer are copied, or a
+            transformers model, whose config is. The config's dtype becomes that of the arrays.
+        dtype: Casts the floating-point arrays. A value that does not fit raises.
+        overwrite: Whether to replace a checkpoint that is there.
+    """
+    target, limit = Path(path).expanduser().resolve(), parse_size(max_shard_size)
+    distinct, ties = _distinct(_prepared(arrays, dtype))
+    total = sum(array.nbytes for array in distinct.values())
+    if os.fspath(path).endswith(".safetensors"):
+        if like is not None:
+            raise ValueError(f"{path} is one file, with no room for a config: give a folder")
+        target = (given := Path(path).expanduser()).parent.resolve() / given.name  # not its link's
+        _check_free([target], overwrite)
+        with staging_folder(target) as staged, bytes_bar("Writing", total, progress) as bar:
+            write_safetensors(staged / _SINGLE, distinct, ties, bar.update)
+            (staged / _SINGLE).replace(target)
+        return
+
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(f"{path} is a file: give a folder, or a .safetensors name")
+    exists = target.exists()
+    old = [file for file in target.iterdir() if _OWN_FILES.fullmatch(file.name)] if exists else []
+    _check_free(old, overwrite)
+    with staging_folder(target / _SINGLE if exists else target) as staged:
+        _copy_companions(like, staged, distinct)
+        _check_free([target / x.name for x in staged.iterdir() if _differs(x, target)], overwrite)
+        with bytes_bar("Writing", total, progress) as bar:
+            last = _write_shards(staged, distinct, ties, limit, bar.update)
+        if exists:
+            _move_in(staged, target, old, last)
+        else:
+            staged.rename(target)
+
+
+def write_orbax(
+    path: str | os.PathLike[str],
+    arrays: Mapping[str, Any],
+    *,
+    dtype: Any = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> None:
+    """As `write_checkpoint`, for an Orbax checkpoint of one flat dict."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if not (target / "_CHECKPOINT_METADATA").exists():
+            raise FileExistsError(
+                f"{path} exists and is no Orbax checkpoint, so it is not replaced"
+            )
+        _check_free([target], overwrite)
+    prepared = _prepared(arrays, dtype)
+    total = sum(array.nbytes for array in prepared.values())
+    exact = Origin(is_wide=True)  # or 64-bit arrays would narrow on their way through JAX
+    tree = {name: dataclasses.replace(array, origin=exact) for name, array in prepared.items()}
+    with staging_folder(target) as staged, bytes_bar("Writing", total, progress) as bar:
+        jc.save(staged / "checkpoint", tree, on_saved=bar.update)
+        replace_folder(staged / "checkpoint", target)
+
+
+def _prepared(arrays: Mapping[str, Any], dtype: Any) -> dict[str, Stored]:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"a {type(arrays).__name__} is no dict of arrays: see interop.state_dict")
+    check_count(len(arrays), "the checkpoint")
+    stored = as_stored(arrays)
+    if dtype is None:
+        return stored
+    dtype = float_dtype(dtype)
+    return {
+        k: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+        for k, x in stored.items()
+    }
+
+
+def _distinct(arrays: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:
+    """Each array once, and its other names. transformers expects a tied head to be left out."""
+    first: dict[Any, str] = {}
+    kept = {
+        name: first.setdefault(arrays[name].key, name) if _may_tie(name, arrays) else name
+        for name in sorted(arrays, key=is_head)
+    }
+    distinct = {name: array for name, array in arrays.items() if kept[name] == name}
+    return distinct, {name: other for name, other in kept.items() if other != name}
+
+
+def _may_tie(name: str, arrays: dict[str, Stored]) -> bool:
+    return arrays[name].size > 0 and name != "format"  # which the metadata has another use for
+
+
+def _check_free(paths: list[Path], overwrite: bool) -> None:
+    for path in paths:
+        if os.path.lexists(path) and not overwrite:
+            raise FileExistsError(f"{path} already exists: overwrite it, or give another target")
+
+
+def _differs(file: Path, folder: Path) -> bool:
+    return (folder / file.name).exists() and not filecmp.cmp(file, folder / file.name, False)
+
+
+def _copy_companions(like: Any, folder: Path, arrays: dict[str, Stored]) -> None:
+    if like is None:
+        return
+    if hasattr(like, "config"):
+        config = json.loads(like.config.to_json_string())
+    else:
+        source = Source.of(like)
+        source.fetch(_COMPANIONS)
+        for file in {file for pattern in _COMPANIONS for file in source.folder.glob(pattern)}:
+            if file.suffix == ".json":  # transformers cannot read past a byte-order mark
+                (folder / file.name).write_bytes(file.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+            elif file.is_file():
+                shutil.copyfile(file, folder / file.name)
+        config = source.json("config.json", required=False)
+    sizes: Counter[str] = Counter()
+    for array in arrays.values():
+        if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize > 1:
+            sizes[array.dtype.name] += array.size
+    # from_pretrained would otherwise round the weights to the dtype of the model they came from.
+    dtypes = {key: name for name, _ in sizes.most_common(1) for key in ("dtype", "torch_dtype")}
+    changed = {key: name for key, name in dtypes.items() if config.get(key, name) != name}
+    if changed or hasattr(like, "config"):
+        (folder / "config.json").write_text(json.dumps(config | changed, indent=2) + "\n")
+
+
+def _write_shards(
+    folder: Path,
+    arrays: dict[str, Stored],
+    ties: dict[str, str],
+    limit: int,
+    on_written: Callable[[int], object],
+) -> str:
+    """Returns the name of the file that a reader opens first."""
+    shards: list[dict[str, Stored]] = [{}]
+    room = limit
+    for name, array in arrays.items():
+        if array.nbytes > room and shards[-1]:
+            shards.append({})
+            room = limit
+        shards[-1][name] = array
+        room -= array.nbytes
+    places: dict[str, str] = {}
+    for i, shard in enumerate(shards, 1):
+        file = f"model-{i:05}-of-{len(shards):05}.safetensors" if shards[1:] else _SINGLE
+        own_ties = {name: kept for name, kept in ties.items() if kept in shard}
+        write_safetensors(folder / file, shard, own_ties, on_written)
+        places |= dict.fromkeys(shard, file)
+    if len(shards) == 1:
+        return _SINGLE
+    metadata = {"total_size": sum(array.nbytes for array in arrays.values())}
+    (folder / _INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": places}, indent=2))
+    return _INDEX
+
+
+def _move_in(staged: Path, target: Path, old: list[Path], last: str) -> None:
+    """The file that readers open goes first and comes last, so no mixture can ever be read."""
+    if [file.name for file in old] != [last]:
+        for file in sorted(old, key=lambda file: file.name not in (_SINGLE, _INDEX)):
+            file.unlink()
+    for file in sorted(staged.iterdir(), key=lambda file: file.name == last):
+        file.replace(target / file.name)
