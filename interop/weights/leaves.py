@@ -4,6 +4,7 @@ NNX's own traversals hide the layers' types, or take ten times as long as this o
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,8 +15,8 @@ from flax.core.meta import AxisMetadata
 
 from jaxcache import Model, Stored
 
-ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, Stored)
-_HOLDERS = (nnx.Variable, AxisMetadata, *ARRAYS)
+_ARRAYS = (jax.ShapeDtypeStruct, jax.Array, np.ndarray, Stored)
+_HOLDERS = (nnx.Variable, AxisMetadata, *_ARRAYS)
 _NOT_WEIGHTS = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
 _NOT_WEIGHT_COLLECTIONS = ("cache", "intermediates", "perturbations")
 
@@ -29,22 +30,12 @@ class Slot:
     holder: Any  # an NNX variable, a linen box, or the array itself
     value: Any
     module: Any  # what it is directly in
-    collection: str
+    is_weight: bool  # as a random key or a cache is not, which no checkpoint holds
+    identity: int = 0  # the same for the slots of one variable
 
     @property
     def name(self) -> str:
         return join(self.layer, self.key)
-
-    @property
-    def identity(self) -> int:
-        return id(self.holder if isinstance(self.holder, nnx.Variable) else self)
-
-    @property
-    def is_weight(self) -> bool:
-        """Whether a checkpoint could hold it, as it could not a random key or a cache."""
-        return not (
-            isinstance(self.holder, _NOT_WEIGHTS) or self.collection in _NOT_WEIGHT_COLLECTIONS
-        )
 
     @property
     def is_constant(self) -> bool:
@@ -66,7 +57,11 @@ def slots_of(model: Any) -> tuple[list[Slot], dict[str, Any]]:
         if (value := _value_of(holder)) is not None:
             if "." in key:  # as in a flat dict with torch's names
                 layer, _, key = join(layer, key).rpartition(".")
-            slots.append(Slot(layer, key, holder, value, module, collection))
+            is_weight = (
+                _may_be_weight(holder.__class__) and collection not in _NOT_WEIGHT_COLLECTIONS
+            )
+            slots.append(slot := Slot(layer, key, holder, value, module, is_weight))
+            slot.identity = id(holder if _is_variable(holder.__class__) else slot)
         return holder
 
     walk = _Walk(note, builds=False)
@@ -90,7 +85,7 @@ def with_holders(model: Any, holders: list[Any]) -> Any:
 
 def holding(holder: Any, value: Any) -> Any:
     """A new holder like `holder`."""
-    if isinstance(holder, nnx.Variable):
+    if _is_variable(holder.__class__):
         metadata = holder.get_metadata()
         return type(holder).from_metadata(
             jax.new_ref(value) if metadata["ref"] else value, metadata
@@ -98,14 +93,26 @@ def holding(holder: Any, value: Any) -> Any:
     return holder.replace_boxed(value) if isinstance(holder, AxisMetadata) else value
 
 
+@functools.lru_cache(256)
+def _is_variable(kind: Any) -> bool:
+    """`isinstance` takes a microsecond for these."""
+    return issubclass(kind, nnx.Variable)
+
+
+@functools.lru_cache(256)
+def _may_be_weight(kind: Any) -> bool:
+    return not issubclass(kind, _NOT_WEIGHTS)
+
+
 def _value_of(holder: Any) -> Any:
-    if isinstance(holder, nnx.Variable):
+    if _is_variable(holder.__class__):
         holder = holder.get_raw_value()
-        if not isinstance(holder, ARRAYS) and isinstance(holder, jax.Ref):
-            return holder[...]
-    elif isinstance(holder, AxisMetadata):
+        if isinstance(holder, _ARRAYS):
+            return holder
+        return holder[...] if isinstance(holder, jax.Ref) else None
+    if isinstance(holder, AxisMetadata):
         holder = jax.tree.leaves(holder)[0]
-    return holder if isinstance(holder, ARRAYS) else None
+    return holder if isinstance(holder, _ARRAYS) else None
 
 
 def _is_linen_module(model: Any) -> bool:

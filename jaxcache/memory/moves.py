@@ -9,7 +9,7 @@ from jax.sharding import Sharding
 
 from jaxcache.memory import jax_arrays
 from jaxcache.memory.files import File
-from jaxcache.memory.frameworks import framework_of, frameworks
+from jaxcache.memory.frameworks import frameworks
 from jaxcache.memory.regions import first_aliases, is_strided, view_of
 from jaxcache.memory.snapshots import Restoration, snapshot
 from jaxcache.memory.spill import Directory
@@ -215,11 +215,11 @@ def by_route(arrays: Sequence[Any], route: Callable[[Any], Step]) -> list[Any]:
 
 
 def _way_home(array: Any) -> Step:
+    if type(array) is Stored:
+        return _load_into["device"] if array.origin.framework is None else _restore
     if isinstance(array, jax.Array):
         return _put_traced["device"] if isinstance(array, jax.core.Tracer) else _to_device
-    if framework_of(array):
-        return list
-    return _restore if is_strided(array) else _load_into["device"]
+    return list
 
 
 def _to_device(arrays: list[Any]) -> list[Any]:

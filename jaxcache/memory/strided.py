@@ -1,7 +1,7 @@
 """Reading an array that does not lie row-major, a tile at a time.
 
 A tile is read into the processor's cache and reordered from there, so a transposition needs no
-second copy of the array, and is ten times as fast as NumPy's of the whole.
+second copy of the array, and is several times as fast as NumPy's of the whole.
 """
 
 import math
@@ -14,11 +14,10 @@ import numpy as np
 from jaxcache.memory.buffers import ALIGNMENT, allocate, cast_into
 
 _TILE_BYTES = 1 << 20
-# With fewer rows than this, a transposition would fill only part of each cache line that it writes.
-_TILE_ROWS = 64
+# A transposition writes runs of as many elements as its tile has rows, and short runs are slow.
+_TILE_ROWS = 256
 _LARGEST_TILE = 8 << 20
-# Rows a multiple of this apart compete for the same few lines of the cache.
-_ALIASING_BYTES = 512
+_BLOCK_BYTES = 256 << 10  # stays in a core's own cache
 _GAP_WORTH_SKIPPING = 4096
 
 
@@ -105,11 +104,14 @@ def assign(target: np.ndarray, source: np.ndarray, name: str) -> None:
     """As `cast_into`, and faster when the two lie in different orders."""
     if source.ndim < 2 or target.strides[-1] == target.itemsize:
         return cast_into(target, source, name)
-    if source.dtype != target.dtype or source.strides[0] % _ALIASING_BYTES == 0:
-        length = source[0].size
-        padded = np.empty((len(source), length + ALIGNMENT // target.itemsize), target.dtype)
-        cast_into(staged := padded[:, :length].reshape(source.shape), source, name)
-        source = staged
     # NumPy copies bfloat16 and its kin through a call for each element.
     bits = f"u{target.itemsize}" if target.itemsize in (1, 2, 4, 8) else target.dtype
-    return np.copyto(target.view(bits), source.view(bits))
+    step = max(_BLOCK_BYTES // target[:, 0].nbytes, 1)
+    # Rows a power of two apart would compete for the same few lines of the cache.
+    length = source[0, :step].size + ALIGNMENT // target.itemsize
+    padded = np.empty((len(source), length), target.dtype)
+    for first in range(0, source.shape[1], step):
+        block = source[:, first : first + step]
+        cast_into(staged := padded[:, : block[0].size].reshape(block.shape), block, name)
+        target.view(bits)[:, first : first + step] = staged.view(bits)
+    return None

@@ -47,7 +47,7 @@ def test_any_chain_of_views_reads_as_numpys(seed, on_disk, monkeypatch):
     rng = np.random.default_rng(seed)
     for name, nbytes in ("_TILE_BYTES", 256), ("_LARGEST_TILE", 2048), ("_GAP_WORTH_SKIPPING", 24):
         monkeypatch.setattr(strided, name, nbytes)
-    monkeypatch.setattr(strided, "_ALIASING_BYTES", 16)
+    monkeypatch.setattr(strided, "_BLOCK_BYTES", 64)
     dtype = [np.float32, jnp.bfloat16, np.int8][seed % 3]
     want = rng.integers(0, 4, rng.integers(1, 10, rng.integers(1, 5))).astype(dtype)
     x = on_disk(want)
