@@ -15,7 +15,7 @@ from jaxcache.memory.stored import PLAIN, UNNAMED, Stored
 
 
 def as_stored(arrays: Mapping[str, Any]) -> dict[str, Stored]:
-    """Tied arrays keep equal keys. Only a JAX array on an accelerator is copied."""
+    """Tied arrays keep equal keys. A JAX array is copied to this host, unless it is there."""
     seen: dict[int, Stored] = {}
     for name, array in arrays.items():
         if not isinstance(name, str):

@@ -13,7 +13,7 @@ from jaxcache import Stored
 from jaxcache.memory.collection import without_collecting
 from jaxcache.memory.files import File
 
-_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 # Where training code puts the weights, beside the optimizer and the settings.
 WEIGHT_ENTRIES = ("state_dict", "model", "model_state_dict", "model_state", "module")
 
@@ -21,7 +21,7 @@ WEIGHT_ENTRIES = ("state_dict", "model", "model_state_dict", "model_state", "mod
 class Checkpoint(NamedTuple):
     arrays: dict[str, Stored]
     source: Source  # the folder, where a config may be
-    left_out: tuple[str, ...] = ()  # the other entries of a training checkpoint that hold tensors
+    left_out: tuple[str, ...] = ()  # NumPy arrays, and other entries that hold tensors
 
 
 def read_checkpoint(
@@ -46,9 +46,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     if not isinstance(name, Source) and (path := Path(name).expanduser()).is_file():
         source = Source(path.parent)
-    elif (
-        isinstance(name, str) and name.endswith(_SUFFIXES) and not Path(name).expanduser().exists()
-    ):
+    elif isinstance(name, str) and name.endswith(SUFFIXES) and not Path(name).expanduser().exists():
         raise FileNotFoundError(f"{name} does not exist")
     else:
         path = _find(source := Source.of(name, revision))
@@ -67,7 +65,7 @@ def _find(source: Source) -> Path:
             return source.folder / name
     files = sorted(path.name for path in source.folder.iterdir())
     found = [name for name in files if name.endswith(INDEX_SUFFIX)]
-    found = found or [name for name in files if name.endswith(_SUFFIXES) and name[0] != "."]
+    found = found or [name for name in files if name.endswith(SUFFIXES) and name[0] != "."]
     if len(found) == 1 and "-of-" not in found[0]:
         return source.folder / found[0]
     others = f": give the path of one of {', '.join(found[:8])}" if found else ""
@@ -133,4 +131,5 @@ def _read_torch(file: File, entry: str | None) -> tuple[dict[str, Stored], tuple
     if not (arrays := tensors.under(top[entry] if entry else value)):
         raise ValueError(f"{repr(entry) if entry else 'it'} holds no tensors")
     others = list(top)[:64] if entry else []
-    return arrays, tuple(key for key in others if key != entry and holds_tensors(top[key]))
+    left_out = (key for key in others if key != entry and holds_tensors(top[key]))
+    return arrays, (*left_out, *(f"{name} (NumPy's)" for name in tensors.numpy_arrays[:64]))

@@ -85,6 +85,7 @@ class Tensors:
         self._found: dict[int, dict[str, Object]] = {}
         self._searched: dict[int, Any] = {}
         self._steps = 0
+        self.numpy_arrays: list[str] = []  # which lie in the pickle itself, and are not read
 
     def under(self, value: Any) -> dict[str, Stored]:
         """The tensors in nested dicts and lists, by their dotted paths."""
@@ -98,6 +99,10 @@ class Tensors:
         if type(value) is Object and value.kind not in (*_MAPPINGS, "list"):
             if _is_tensor_like(value):
                 return {"": value}
+            if value.kind.startswith("numpy.") and value.kind.endswith(
+                ("_reconstruct", "_frombuffer")
+            ):
+                self.numpy_arrays.append(place[1:])
             if any(map(_is_tensor_like, _objects(value, self._searched))):
                 raise ValueError(
                     f"{place[1:] or 'its value'} is a pickled {value.kind} that holds tensors, and "

@@ -5,8 +5,6 @@ import filecmp
 import json
 import os
 import re
-import shutil
-from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,11 +13,13 @@ import jax.numpy as jnp
 
 import jaxcache as jc
 from interop.arrays import as_stored, float_dtype
+from interop.checkpoints.companions import copy_companions
 from interop.checkpoints.limits import check_count
+from interop.checkpoints.reading import SUFFIXES
 from interop.checkpoints.safetensors_file import write_safetensors
 from interop.checkpoints.staging import replace_folder, staging_folder
 from interop.source import INDEX_SUFFIX, Source, SourceName
-from interop.ties import is_head
+from interop.ties import is_head, known_ties
 from jaxcache.memory.progress import bytes_bar
 from jaxcache.memory.sizes import Size, parse_size
 from jaxcache.memory.stored import Origin, Stored
@@ -27,10 +27,6 @@ from jaxcache.memory.stored import Origin, Stored
 _SINGLE = "model.safetensors"
 _INDEX = _SINGLE + INDEX_SUFFIX
 _OWN_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
-_COMPANIONS = (
-    *("*config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "normalizer.json", "chat_template.*", "*.model", "*.tiktoken"),
-)
 
 
 def write_checkpoint(
@@ -55,27 +51,28 @@ def write_checkpoint(
         overwrite: Whether to replace a checkpoint that is there.
     """
     target, limit = Path(path).expanduser().resolve(), parse_size(max_shard_size)
-    distinct, ties = _distinct(_prepared(arrays, dtype))
-    total = sum(array.nbytes for array in distinct.values())
+    prepared = _prepared(arrays, dtype)
     if os.fspath(path).endswith(".safetensors"):
         if like is not None:
             raise ValueError(f"{path} is one file, with no room for a config: give a folder")
         target = (given := Path(path).expanduser()).parent.resolve() / given.name  # not its link's
         _check_free([target], overwrite)
-        with staging_folder(target) as staged, bytes_bar("Writing", total, progress) as bar:
+        distinct, ties = _distinct(prepared, {})
+        with staging_folder(target) as staged, _bar(distinct, progress) as bar:
             write_safetensors(staged / _SINGLE, distinct, ties, bar.update)
             (staged / _SINGLE).replace(target)
         return
 
-    if target.exists() and not target.is_dir():
-        raise NotADirectoryError(f"{path} is a file: give a folder, or a .safetensors name")
+    if target.is_file() or target.suffix in SUFFIXES:
+        raise NotADirectoryError(f"{path} names a file: give a folder, or a .safetensors name")
     exists = target.exists()
     old = [file for file in target.iterdir() if _OWN_FILES.fullmatch(file.name)] if exists else []
     _check_free(old, overwrite)
     with staging_folder(target / _SINGLE if exists else target) as staged:
-        _copy_companions(like, staged, distinct)
+        config = {} if like is None else copy_companions(like, staged, prepared)
+        distinct, ties = _distinct(prepared, config)
         _check_free([target / x.name for x in staged.iterdir() if _differs(x, target)], overwrite)
-        with bytes_bar("Writing", total, progress) as bar:
+        with _bar(distinct, progress) as bar:
             last = _write_shards(staged, distinct, ties, limit, bar.update)
         if exists:
             _move_in(staged, target, old, last)
@@ -93,6 +90,8 @@ def write_orbax(
 ) -> None:
     """As `write_checkpoint`, for an Orbax checkpoint of one flat dict."""
     target = Path(path).expanduser().resolve()
+    if target.suffix in SUFFIXES:
+        raise NotADirectoryError(f"{path} names a file, and an Orbax checkpoint is a folder")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         if not (target / "_CHECKPOINT_METADATA").exists():
             raise FileExistsError(
@@ -100,10 +99,11 @@ def write_orbax(
             )
         _check_free([target], overwrite)
     prepared = _prepared(arrays, dtype)
-    total = sum(array.nbytes for array in prepared.values())
+    if empty := [name for name, array in prepared.items() if not array.size]:
+        raise ValueError(f"{empty[0]!r} is empty, and Orbax cannot hold that: write safetensors")
     exact = Origin(is_wide=True)  # or 64-bit arrays would narrow on their way through JAX
     tree = {name: dataclasses.replace(array, origin=exact) for name, array in prepared.items()}
-    with staging_folder(target) as staged, bytes_bar("Writing", total, progress) as bar:
+    with staging_folder(target) as staged, _bar(prepared, progress) as bar:
         jc.save(staged / "checkpoint", tree, on_saved=bar.update)
         replace_folder(staged / "checkpoint", target)
 
@@ -122,19 +122,23 @@ def _prepared(arrays: Mapping[str, Any], dtype: Any) -> dict[str, Stored]:
     }
 
 
-def _distinct(arrays: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:
-    """Each array once, and its other names. transformers expects a tied head to be left out."""
-    first: dict[Any, str] = {}
-    kept = {
-        name: first.setdefault(arrays[name].key, name) if _may_tie(name, arrays) else name
-        for name in sorted(arrays, key=is_head)
-    }
-    distinct = {name: array for name, array in arrays.items() if kept[name] == name}
-    return distinct, {name: other for name, other in kept.items() if other != name}
+def _bar(arrays: dict[str, Stored], shown: bool) -> Any:
+    return bytes_bar("Writing", sum(array.nbytes for array in arrays.values()), shown)
 
 
-def _may_tie(name: str, arrays: dict[str, Stored]) -> bool:
-    return arrays[name].size > 0 and name != "format"  # which the metadata has another use for
+def _distinct(
+    arrays: dict[str, Stored], config: dict[str, Any]
+) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The arrays to write, and for each tied name that is left out, the one that is kept."""
+    if config:  # transformers does not read the metadata, and restores only the ties it knows.
+        pairs = known_ties(arrays, config).items()
+        ties = {a: b for a, b in pairs if a in arrays and arrays[a].key == arrays[b].key}
+    else:
+        first: dict[Any, str] = {}
+        kept = {a: first.setdefault(arrays[a].key, a) for a in sorted(arrays, key=is_head)}
+        # The metadata has another use for the key "format".
+        ties = {a: b for a, b in kept.items() if a not in (b, "format") and arrays[a].size}
+    return {name: array for name, array in arrays.items() if name not in ties}, ties
 
 
 def _check_free(paths: list[Path], overwrite: bool) -> None:
@@ -145,31 +149,6 @@ def _check_free(paths: list[Path], overwrite: bool) -> None:
 
 def _differs(file: Path, folder: Path) -> bool:
     return (folder / file.name).exists() and not filecmp.cmp(file, folder / file.name, False)
-
-
-def _copy_companions(like: Any, folder: Path, arrays: dict[str, Stored]) -> None:
-    if like is None:
-        return
-    if hasattr(like, "config"):
-        config = json.loads(like.config.to_json_string())
-    else:
-        source = Source.of(like)
-        source.fetch(_COMPANIONS)
-        for file in {file for pattern in _COMPANIONS for file in source.folder.glob(pattern)}:
-            if file.suffix == ".json":  # transformers cannot read past a byte-order mark
-                (folder / file.name).write_bytes(file.read_bytes().removeprefix(b"\xef\xbb\xbf"))
-            elif file.is_file():
-                shutil.copyfile(file, folder / file.name)
-        config = source.json("config.json", required=False)
-    sizes: Counter[str] = Counter()
-    for array in arrays.values():
-        if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize > 1:
-            sizes[array.dtype.name] += array.size
-    # from_pretrained would otherwise round the weights to the dtype of the model they came from.
-    dtypes = {key: name for name, _ in sizes.most_common(1) for key in ("dtype", "torch_dtype")}
-    changed = {key: name for key, name in dtypes.items() if config.get(key, name) != name}
-    if changed or hasattr(like, "config"):
-        (folder / "config.json").write_text(json.dumps(config | changed, indent=2) + "\n")
 
 
 def _write_shards(

@@ -29,6 +29,6 @@ def run(args: argparse.Namespace) -> None:
         has_config = (source.folder / "config.json").exists()
         like = source if has_config and not args.target.endswith(".safetensors") else None
         write_checkpoint(args.target, arrays, like, max_shard_size=args.max_shard_size, **options)
-    print(one_line(f"Wrote {len(arrays):,} tensors to {args.target}"))
+    print(one_line(f"Wrote {args.target}"))
     if left_out:
         print(one_line(f"Left out (see --entry): {', '.join(left_out)}"))

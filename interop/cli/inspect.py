@@ -58,12 +58,12 @@ def run(args: argparse.Namespace) -> None:
     widths = [min(max((len(row[i]) for row in rows), default=0), 60) for i in (0, 1)]
     for name, description, size, note in rows:
         print(f"{name:<{widths[0]}}  {description:<{widths[1]}}  {size:>10}  {note}".rstrip())
-    ties = f" and {len(arrays) - len(distinct):,} more names" * (len(arrays) > len(distinct))
-    print(f"\n{len(distinct):,} tensors{ties}, {format_size(root.nbytes)}")
+    ties = f", under {len(arrays):,} names" * (len(arrays) > len(distinct))
+    print(f"\nTensors: {len(distinct):,}{ties}; {format_size(root.nbytes)}")
     for dtype, nbytes in totals.most_common():
         print(f"  {dtype}: {counts[dtype]:,} values, {format_size(nbytes)}")
     if left_out:
-        print(one_line(f"Other entries that hold tensors (see --entry): {', '.join(left_out)}"))
+        print(one_line(f"Not shown (see --entry): {', '.join(left_out)}"))
 
 
 def _rows(node: _Node, indent: str, shows_all: bool) -> Iterator[tuple[str, str, str, str]]:

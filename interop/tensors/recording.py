@@ -1,6 +1,7 @@
 """What goes into and comes out of each layer of a torch module that has weights."""
 
 import contextlib
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +66,8 @@ def _first(value: Any) -> list[np.ndarray]:
     """A copy of the first tensor in `value`, if any: a later layer may change it in place."""
     if isinstance(value, torch.Tensor):
         return [stored_view(value.detach().cpu(), "an activation").read()]
+    if dataclasses.is_dataclass(value) and not isinstance(value, dict):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     items = value.values() if isinstance(value, dict) else value
     return (
         next(filter(None, map(_first, items)), []) if isinstance(value, dict | tuple | list) else []

@@ -39,13 +39,12 @@ class Arrangement(NamedTuple):
 
     def accepts(self, shape: Shape) -> bool:
         """Axes of length one may differ where that leaves no doubt, as for a 1×1 convolution."""
-        if shape == self.torch_shape or math.prod(shape) != math.prod(self.torch_shape):
+        size = math.prod(shape)
+        if shape == self.torch_shape or size != math.prod(self.torch_shape):
             return shape == self.torch_shape
         if self.axes:
             return self.is_matrix and shape[:2] == self.torch_shape
-        return len(self.torch_shape) <= 1 or max(shape, default=1) == max(self.split) == math.prod(
-            shape
-        )
+        return size in (1, *shape) and size in (1, *self.split)  # both are vectors
 
 
 class UnknownLayout(Exception):
@@ -64,13 +63,21 @@ def arrangement_of(
         ones = tuple(size if axis in kept else 1 for axis, size in enumerate(sizes))
         found = _of_kernel(kernel, ones, layout, None, spellings)
         return found._replace(flax_shape=shape, is_matrix=False)
-    if isinstance(layout, tuple) and (len(layout) == len(shape) or slot.key == "kernel"):
-        if len(layout) != len(shape):
-            raise UnknownLayout(f"it has {len(shape)} axes, and its layout orders {len(layout)}")
+    if slot.key == "kernel" and len(shape) > 1 and not isinstance(layout, tuple):
+        return _of_kernel(slot, shape, layout, source, spellings)
+    if len(shape) == 1 and source and len(source) > 1 and math.prod(source) == shape[0]:
+        # A norm over several axes, whose weights Flax keeps flat.
+        if isinstance(layout, tuple) and len(layout) == len(source):
+            return Arrangement(source, shape, source, layout)
+        if "scale" in spellings.layers[slot.layer]:
+            return Arrangement(source, shape, source, ())
+    if isinstance(layout, tuple) and len(layout) == len(shape):
         return _permuted(shape, layout)
-    if slot.key != "kernel" or len(shape) < 2:
-        return _as_is(shape, slot.key == "bias" and _is_general(slot, stacked, spellings))
-    return _of_kernel(slot, shape, layout, source, spellings)
+    if isinstance(layout, tuple) and slot.key == "kernel":
+        raise UnknownLayout(f"it has {len(shape)} axes, and its layout orders {len(layout)}")
+    if slot.key == "negative_slope" and not shape:
+        return Arrangement((1,), shape, shape, ())
+    return _as_is(shape, slot.key == "bias" and _is_general(slot, stacked, spellings))
 
 
 def _is_general(bias: Slot, stacked: int, spellings: Spellings) -> bool:
@@ -86,13 +93,18 @@ def _of_kernel(
     slot: Slot, shape: Shape, layout: Layout | None, source: Shape | None, spellings: Spellings
 ) -> Arrangement:
     module, channels = slot.module, getattr(layout, "channels", 0)
+    is_linear = isinstance(module, nnx.Linear | nnx.LinearGeneral) or len(shape) == 2
+    if is_linear and layout == "conv_transpose":
+        raise UnknownLayout("it is a matrix, and torch's is a transposed convolution's")
     if isinstance(module, nnx.Linear):
         return _matrix(shape, 1, 1, channels)
     if isinstance(module, nnx.LinearGeneral):
         return _matrix(shape, len(module.in_features), len(module.out_features), channels)
     if isinstance(module, nnx.Conv):
         # Only a transposed convolution spreads out its input.
-        is_transposed = layout == "conv_transpose" or np.max(module.input_dilation or 1) > 1
+        is_transposed = layout == "conv_transpose" or (
+            layout != "conv" and bool(np.max(module.input_dilation or 1) > 1)
+        )
         return _conv(shape, len(module.kernel_size), module.feature_group_count * is_transposed)
     if isinstance(module, nnx.ConvTranspose):
         if layout == "conv" and not module.transpose_kernel:
@@ -125,7 +137,9 @@ def _input_axes(
         return 0
     if outputs:
         return len(shape) - outputs
-    width = source and source[layout != "conv1d"]
+    if source is None:
+        raise UnknownLayout("nothing shows which of its axes are the input's: give like=")
+    width = source[0] if layout == "conv1d" else source[1]
     return next((i for i in range(1, len(shape)) if math.prod(shape[:i]) == width), 1)
 
 

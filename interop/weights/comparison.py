@@ -15,6 +15,8 @@ from interop.weights.leaves import slots_of
 from interop.weights.recording import Call, Calls, record, variables_of
 from interop.weights.rules import Rename, Rules
 from interop.weights.spellings import Spellings
+from jaxcache import Stored
+from jaxcache.memory.tiers import is_host
 
 OUTPUT = "(output)"
 
@@ -22,7 +24,7 @@ OUTPUT = "(output)"
 class LayerError(NamedTuple):
     torch_name: str
     flax_name: str
-    error: float  # the largest difference, as a share of torch's largest value
+    error: float  # the largest difference, as a share of the size of torch's values
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -63,13 +65,21 @@ def compare(
         inputs, kwargs: For torch. Flax gets the same, or with channels last if that suits it
             better, unless it is given `flax_inputs`.
         rename: As it was given to `load_into`.
-        tolerance: As a share of each output's largest value: 1e-4, or 0.05 for 16-bit models.
+        tolerance: As a share of the size of each output's values: 1e-4, or 0.05 for 16-bit models.
     """
     slots, modules = slots_of(variables_of(flax_model))
+    if away := [
+        x.name
+        for x in slots
+        if isinstance(x.value, Stored) or is_host(getattr(x.value, "sharding", None))
+    ]:
+        raise ValueError(f"{away[0]!r} is offloaded: compare a model that is on the device")
     spellings, rules = Spellings([slot for slot in slots if slot.is_weight], modules), Rules(rename)
     expected, torch_calls = record_torch(
         torch_module, to_torch(inputs), to_torch(dict(kwargs or {}))
     )
+    if not expected:
+        raise TypeError("the torch module returns no tensor, nor a container with one")
     partners = {call.name: _partners(call, rules, spellings) for call in torch_calls}
     layers = {name for names, _ in partners.values() for name in names}
     if tolerance is None:
@@ -78,6 +88,7 @@ def compare(
 
     def judged(output: Any, calls: Calls) -> Comparison:
         pairs = list(_pair_calls(torch_calls, partners, calls))
+        output = output[0] if isinstance(output, tuple | list) and output else output
         got = [np.asarray(x) for x in jax.tree.leaves(output) if hasattr(x, "dtype")]
         last = _Pair(OUTPUT, OUTPUT, Call([], expected), Call([], got))
         skipped = set(partners).difference(pair.torch_name for pair in pairs)
@@ -159,10 +170,10 @@ def _judge(pairs: list[_Pair], skipped: list[str], tolerance: float) -> Comparis
     layers = [
         LayerError(*pair[:2], _error(pair.expected.outputs, pair.got.outputs)) for pair in pairs
     ]
-    note = f" {len(skipped)} layers had no match, such as {skipped[0]!r}." if skipped else ""
+    note = f" Layers with no match: {len(skipped)}, such as {skipped[0]!r}." if skipped else ""
     if (count := _agreeing(layers, tolerance)) == len(layers):
         worst = max(layer.error for layer in layers)
-        summary = f"The output and {count - 1} layers agree, to {worst:.1e}.{note}"
+        summary = f"All {count} outputs that were compared agree, to {worst:.1e}.{note}"
         return Comparison(None, layers, skipped, summary)
     pair, error = pairs[count], layers[count].error
     shapes = [[x.shape for x in call.outputs[:1]] for call in (pair.expected, pair.got)]
@@ -201,14 +212,18 @@ def _error(expected: list[np.ndarray], got: list[np.ndarray]) -> float:
     forms = [wanted, np.moveaxis(wanted, 1, -1)] if wanted.ndim > 2 else [wanted]
     if wanted.ndim == 3:  # torch may put time before the batch
         forms.append(wanted.swapaxes(0, 1))
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) or 1
+    # A few huge values, such as those of masked logits, must not hide the others.
+    sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
+    scale = min(sizes.max(), 100 * np.quantile(sizes, 0.25)) if sizes.size else 1
     errors = [math.inf]
     for x in got:
         for form in forms:
             if x.size == form.size and (x.shape == form.shape or x.ndim != form.ndim):
-                with np.errstate(invalid="ignore"):
-                    gaps = np.where(form == (y := x.reshape(form.shape)), 0, np.abs(form - y))
-                errors.append(
-                    float(np.nan_to_num(gaps.max(initial=0) / scale, nan=math.inf, posinf=math.inf))
-                )
+                errors.append(_largest_gap(form, x.reshape(form.shape), scale))
     return min(errors)
+
+
+def _largest_gap(wanted: np.ndarray, got: np.ndarray, scale: float) -> float:
+    with np.errstate(invalid="ignore"):
+        gaps = np.where(wanted == got, 0, np.abs(wanted - got) / np.maximum(np.abs(wanted), scale))
+    return math.inf if np.isnan(gaps).any() else float(gaps.max(initial=0))

@@ -5,7 +5,8 @@ NNX's own traversals hide the layers' types, or take ten times as long as this o
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
@@ -69,6 +70,17 @@ def slots_of(model: Any) -> tuple[list[Slot], dict[str, Any]]:
     if not slots:
         raise TypeError(f"the {type(model).__name__} holds no arrays: is it a Flax model?")
     return slots, walk.modules
+
+
+def matching_globs(slots: list[Slot], globs: Collection[str]) -> list[Slot]:
+    """The slots that `keep` names, by their own paths or their layers'."""
+    found = []
+    for glob in [globs] if isinstance(globs, str) else globs:
+        patterns = glob, f"{glob}.*"
+        if not (own := [x for x in slots if any(fnmatchcase(x.name, p) for p in patterns)]):
+            raise ValueError(f"{glob!r} in keep matches none of the model's arrays")
+        found += own
+    return found
 
 
 def with_holders(model: Any, holders: list[Any]) -> Any:

@@ -1,6 +1,5 @@
 """`load_into`: filling a Flax model from torch's weights."""
 
-import fnmatch
 import itertools
 import math
 from collections.abc import Collection
@@ -13,7 +12,7 @@ from flax.core.meta import Partitioned
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from interop.weights import weight_norm
-from interop.weights.leaves import Slot, holding, slots_of, with_holders
+from interop.weights.leaves import Slot, holding, matching_globs, slots_of, with_holders
 from interop.weights.matching import Matching, Route
 from interop.weights.rules import Rename, Rules
 from interop.weights.sources import Layouts, weights_of
@@ -67,7 +66,7 @@ def load_into(
         raise ValueError(f"to={to!r} is not a tier: give 'device', 'host' or 'disk'")
     slots, modules = slots_of(model)
     weights = [slot for slot in slots if slot.is_weight]
-    optional = _optional(weights, [keep] if isinstance(keep, str) else keep)
+    optional = _optional(weights, keep)
     spellings, rules = Spellings(weights, modules), Rules(rename)
     matching = Matching(weights, spellings, weights_of(source), rules, layouts, optional=optional)
     arrays = matching.arrays
@@ -83,9 +82,9 @@ def load_into(
         same = array.storage, array.offset, array.shape, array.strides, array.dtype
         place = (*same, type(slot.holder), tier, sharding) if array.size else identity
         leaders[identity] = wanted.setdefault(place, (slot, array, tier, sharding))[0]
-    filled, *how = zip(*wanted.values(), strict=True) if wanted else [()] * 4
-    with bytes_bar("Loading", sum(x.nbytes for x in how[0]) if progress else 0, progress) as bar:
-        values = place_stored(*how, directory=directory, on_moved=bar.update)
+    filled, unread, tiers, shardings = zip(*wanted.values(), strict=True) if wanted else [()] * 4
+    with bytes_bar("Loading", sum(x.nbytes for x in unread) if progress else 0, progress) as bar:
+        values = place_stored(unread, tiers, shardings, directory=directory, on_moved=bar.update)
 
     holders = {
         slot: holding(slot.holder, value) for slot, value in zip(filled, values, strict=True)
@@ -97,16 +96,11 @@ def load_into(
 
 
 def _optional(slots: list[Slot], globs: Collection[str]) -> set[int]:
-    kept = [slot for slot in slots if slot.is_constant]
-    for glob in globs:
-        patterns = glob, f"{glob}.*"
-        found = [x for x in slots if any(fnmatch.fnmatchcase(x.name, p) for p in patterns)]
-        if not found:
-            raise ValueError(f"{glob!r} in keep matches none of the model's arrays")
-        if abstract := [x.name for x in found if isinstance(x.value, jax.ShapeDtypeStruct)]:
-            raise ValueError(f"{abstract[0]!r} is abstract, and has no value to keep")
-        kept += found
-    return {slot.identity for slot in kept if not isinstance(slot.value, jax.ShapeDtypeStruct)}
+    kept = matching_globs(slots, globs)
+    if abstract := [x.name for x in kept if isinstance(x.value, jax.ShapeDtypeStruct)]:
+        raise ValueError(f"{abstract[0]!r} is abstract, and has no value to keep")
+    kept += [x for x in slots if x.is_constant and not isinstance(x.value, jax.ShapeDtypeStruct)]
+    return {slot.identity for slot in kept}
 
 
 def _assembled(routes: list[Route], arrays: dict[str, Stored]) -> Stored:

@@ -30,7 +30,7 @@ class Route:
     at: Renamed
     is_addend: bool
     layout: Layout | None
-    arrangement: Arrangement = None  # type: ignore[assignment]
+    arrangement: Arrangement
     rows: int = 0
     key_row: int = 0
     slot_row: int = 0
@@ -67,6 +67,8 @@ class Matching:
         self._spellings, self._weights, self._rules = spellings, weights, rules
         self._layouts, self._faults = DeclaredLayouts(layouts), Faults()
         self._is_saving = is_saving  # then the keys' values do not matter
+        self._refused: set[int] = set()
+        self._layer_numbers: dict[str, list[list[int]]] = {}
 
         strays = {key: names for key in weights.names if (names := self._route(key))}
         self._fold_weight_norms(strays)
@@ -78,29 +80,37 @@ class Matching:
                 self._route(key)
         self._note_unused(strays)
         for slot in slots:
-            if slot.identity not in self.by_slot and slot.identity not in optional:
+            if not any(slot.identity in known for known in (self.by_slot, optional, self._refused)):
                 self._note_missing(slot)
         for routes in self.by_slot.values():
             self._fit_slot(routes)
         for key, routes in self.by_key.items():
             self._fit_key(key, routes)
         self._doubt_squares()
-        for glob in sorted(self._layouts.unmatched):
-            self._faults.refused.append(f"{glob!r} in layouts matches no key")
+        for glob in sorted(self._layouts.unused):
+            self._faults.refused.append(f"{glob!r} in layouts matches no key that it could reorder")
         self._faults.check(weights.names, (slot.name for slot in slots), rules.unmatched)
 
     def _route(self, key: str, names: list[Renamed] | None = None) -> list[Renamed]:
         """Returns the names that lead nowhere."""
-        strays = []
+        strays, shape = [], self._shape(key)
         for at in self._rules.apply(key) if names is None else names:
-            declared = self._layouts.of(key, self._rules.plain(key), at.name)
+            glob, declared = self._layouts.of(key, self._rules.plain(key), at.name)
             if (entry := self._spellings.find(at.name)) is None:
                 strays.append(at)
                 continue
             layout, count = declared or self._weights.layout(key), len(entry.parts)
             for i, (slot, is_addend) in enumerate(entry.parts):
                 part = at._replace(split=(*at.split, (i, count))) if count > 1 else at
-                self.by_key[key].append(route := Route(key, slot, part, is_addend, layout))
+                try:
+                    found = arrangement_of(slot, len(at.stack), layout, shape, self._spellings)
+                except UnknownLayout as error:
+                    self._faults.refused.append(f"{key!r} cannot fill {slot.name!r}: {error}")
+                    self._refused.add(slot.identity)
+                    continue
+                if found.axes:
+                    self._layouts.unused.discard(glob)
+                self.by_key[key].append(route := Route(key, slot, part, is_addend, layout, found))
                 self.by_slot[slot.identity].append(route)
         return strays
 
@@ -143,20 +153,9 @@ class Matching:
         return shape[::-1] if shape and route.is_turned else shape
 
     def _fit_slot(self, routes: list[Route]) -> None:
-        slot = routes[0].slot
-        try:
-            for route in routes:
-                stacked, source = len(route.at.stack), self._shape(route.key)
-                route.arrangement = arrangement_of(
-                    route.slot, stacked, route.layout, source, self._spellings
-                )
-        except UnknownLayout as error:
-            self._faults.refused.append(f"{route.key!r} cannot fill {slot.name!r}: {error}")
-            for route in routes:
-                self.by_key.pop(route.key, None)
-            return
-        is_sum = slot in self._spellings.sums and (route.at.name.rpartition(".")[2] != "bias")
-        if len(routes) == 1 and route.is_whole and not (route.at.stack or is_sum):
+        slot, at = routes[0].slot, routes[0].at
+        is_sum = slot in self._spellings.sums and at.name.rpartition(".")[2] != "bias"
+        if len(routes) == 1 and routes[0].is_whole and not (at.stack or is_sum):
             return
         routes.sort(key=lambda route: (route.at.stack, route.is_addend, route.at.fuse))
         self._check_stack(slot, [route.at.stack for route in routes])
@@ -171,6 +170,9 @@ class Matching:
         numbers = [sorted(set(axis)) for axis in zip(*stacks, strict=False)]
         counts = tuple(map(len, numbers))
         is_even = len(set(map(len, stacks))) == 1 and len(set(stacks)) == math.prod(counts)
+        # With a number left out, each later layer would land in the wrong place.
+        is_even &= all(len({b - a for a, b in itertools.pairwise(axis)}) < 2 for axis in numbers)
+        is_even &= not numbers or self._layer_numbers.setdefault(slot.layer, numbers) == numbers
         if not is_even or counts != slot.value.shape[: len(counts)]:
             found = " × ".join(", ".join(map(str, axis)) for axis in numbers)
             self._faults.misshapen.append(

@@ -1,5 +1,7 @@
 """`state_dict`: a Flax model's weights in torch's names and layouts."""
 
+import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 
 from interop.arrays import stored_view
 from interop.weights import weight_norm
-from interop.weights.leaves import Slot, join, slots_of
+from interop.weights.leaves import Slot, join, matching_globs, slots_of
 from interop.weights.matching import COUNTER, Matching, Route
 from interop.weights.rules import Rename, Rules
 from interop.weights.sources import Layouts, Weights, weights_of
@@ -28,13 +30,14 @@ def state_dict(
     layouts: Layouts = None,
     like: Any = None,
     *,
+    keep: Collection[str] = (),
     lazy: bool = False,
 ) -> dict[str, Any]:
     """The way back from `load_into`: NumPy arrays in torch's layout, in the model's dtypes.
 
     Args:
         model: An NNX model, linen's variables or a `jc.Model`, in any tier.
-        rename, layouts: As they were given to `load_into`.
+        rename, layouts, keep: As they were given to `load_into`. What was kept has its own name.
         like: The source whose keys are wanted. What the model has no place for is copied from it.
             Without it, keys are named as torch's own layers name them, and only rules that put one
             text in the place of another can be undone.
@@ -51,11 +54,18 @@ def state_dict(
             raise ValueError(f"{slot.name!r} is abstract, and has no value to save")
     spellings, rules = Spellings(slots, modules), Rules(rename)
     weights = _usual_keys(slots, spellings, rules) if like is None else weights_of(like)
-    optional = {slot.identity for slot in slots if slot.is_constant}
-    matching = Matching(
-        slots, spellings, weights, rules, layouts, optional=optional, is_saving=True
-    )
+    kept = matching_globs(slots, keep)
+    optional = {slot.identity for slot in (*kept, *(slot for slot in slots if slot.is_constant))}
+    match = functools.partial(Matching, spellings=spellings, optional=optional, is_saving=True)
+    matching = match(slots, weights=weights, rules=rules, layouts=layouts)
+    arrays = _arrays(matching, weights)
+    if kept := [slot for slot in kept if slot.identity not in matching.by_slot]:
+        own = _usual_keys(kept, spellings, Rules(None))
+        arrays |= _arrays(match(kept, weights=own, rules=Rules(None), layouts=None), own)
+    return arrays if lazy else _read(arrays)
 
+
+def _arrays(matching: Matching, weights: Weights) -> dict[str, Stored]:
     values = {
         identity: stored_view(routes[0].slot.value, routes[0].slot.name)
         for identity, routes in matching.by_slot.items()
@@ -74,10 +84,7 @@ def state_dict(
             arrays[key] = stored_view(np.int64(0), key)
         elif key not in arrays and key in weights.arrays:
             arrays[key] = tied.get(weights.arrays[key].key, weights.arrays[key])
-        elif key not in arrays:
-            raise ValueError(f"rename, once undone, gives {key!r}, which it then loses: give like=")
-    ordered = {key: arrays[key] for key in (*weights.names, *arrays)}
-    return ordered if lazy else _read(ordered)
+    return {key: arrays[key] for key in (*weights.names, *arrays) if key in arrays}
 
 
 def _usual_keys(slots: list[Slot], spellings: Spellings, rules: Rules) -> Weights:

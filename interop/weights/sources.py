@@ -12,7 +12,7 @@ import numpy as np
 from interop.arrays import as_stored
 from interop.checkpoints.reading import WEIGHT_ENTRIES, open_checkpoint
 from interop.source import Source
-from interop.ties import omitted_ties
+from interop.ties import known_ties
 from jaxcache import Stored
 
 # The architectures whose projections are transformers' Conv1D, which keeps [in, out].
@@ -54,7 +54,8 @@ def weights_of(source: Any) -> Weights:
         arrays, folder, _ = open_checkpoint(source)
         config = folder.json("config.json", required=False)
         layout = _gpt2_layout if config.get("model_type") in _CONV1D_MODELS else lambda key: None
-        return Weights(list(arrays), arrays, layout, omitted_ties(arrays, config))
+        omitted = {k: kept for k, kept in known_ties(arrays, config).items() if k not in arrays}
+        return Weights(list(arrays), arrays, layout, omitted)
     if isinstance(source, Mapping):
         inner = [key for key in WEIGHT_ENTRIES if isinstance(source.get(key), Mapping)]
         arrays = as_stored(source[inner[0]] if len(inner) == 1 else source)
@@ -69,7 +70,7 @@ class DeclaredLayouts:
 
     def __init__(self, layouts: Layouts) -> None:
         self._layouts = dict(layouts or {})
-        self.unmatched = set(self._layouts)
+        self.unused = set(self._layouts)
         for glob, layout in self._layouts.items():
             is_order = isinstance(layout, tuple) and sorted(layout) == list(range(len(layout)))
             if not (is_order or isinstance(layout, Flattened) or layout in _NAMED_LAYOUTS):
@@ -78,13 +79,14 @@ class DeclaredLayouts:
                     "an interop.Flattened, or a tuple that orders the axes"
                 )
 
-    def of(self, *keys: str) -> Layout | None:
+    def of(self, *keys: str) -> tuple[str, Layout | None]:
+        """The glob for a key, in any of its spellings, and the layout."""
         if not self._layouts:
-            return None
+            return "", None
         names = [name for key in keys for name in (key, key.rpartition(".")[0])]
         found = [glob for glob in self._layouts if any(fnmatch.fnmatchcase(x, glob) for x in names)]
-        self.unmatched.difference_update(found)
-        return self._layouts[found[0]] if found else None
+        self.unused.difference_update(found[1:])  # as a "*" for all the rest may be
+        return (found[0], self._layouts[found[0]]) if found else ("", None)
 
 
 def _gpt2_layout(key: str) -> str:

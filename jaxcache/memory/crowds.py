@@ -64,19 +64,24 @@ def _runs(
             places[sources[i].storage].append((sources[i].offset, span, number, i))
     data, used = allocate(2 * _RUN_BYTES), 0
     offsets: defaultdict[int, dict[int, int]] = defaultdict(dict)
+
+    def read(storage: Any, start: int, stop: int, at: int) -> int:
+        storage.read_into(data[at : at + stop - start], start)
+        return at + stop - start
+
     for storage, entries in places.items():
         entries.sort()
         start = stop = entries[0][0]
         for offset, span, number, i in entries:
             if offset > stop + _LARGEST_MEMBER or used + stop - start >= _RUN_BYTES:
-                storage.read_into(data[used : (used := used + stop - start)], start)
+                used = read(storage, start, stop, used)
                 start = stop = offset
                 if used >= _RUN_BYTES:
                     yield data, offsets
                     used, offsets = 0, defaultdict(dict)
             offsets[number][i] = used + offset - start
             stop = max(stop, offset + span)
-        storage.read_into(data[used : (used := used + stop - start)], start)
+        used = read(storage, start, stop, used)
     yield data, offsets
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from jaxcache.graph.graph import nbytes
+from jaxcache.memory.collection import without_collecting
 from jaxcache.memory.stored import Tier
 from jaxcache.streaming import costs
 from jaxcache.streaming.cutting import Grain
@@ -20,7 +21,6 @@ from jaxcache.streaming.planner import (
     refusal,
     rewritten_grains,
     with_most_room,
-    without_collection,
 )
 
 # Below this, the cost of a transfer is its latency, so such arrays are the first to stay.
@@ -30,7 +30,7 @@ _HEADROOM_BYTES = 128 << 20
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-@without_collection()
+@without_collecting()
 def choose_tiers(
     job: Job,
     *,

@@ -4,8 +4,6 @@ If fetching the arguments in turn is enough, the function runs as it was written
 rewritten so that its own values can leave the device too: see `Job.rewritten` and `Evictions`.
 """
 
-import contextlib
-import gc
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +11,7 @@ from jax.extend.core import Var
 
 from jaxcache.graph.graph import Graph, nbytes, variables
 from jaxcache.graph.slicing import Assembly
+from jaxcache.memory.collection import without_collecting
 from jaxcache.memory.sizes import format_size
 from jaxcache.memory.stored import Tier
 from jaxcache.streaming import costs
@@ -28,19 +27,7 @@ _STAGES_PER_BUDGET = 32
 _STAGE_LIMIT = 256 << 20
 
 
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Planning makes a million objects and no cycles. Scanning them would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@without_collection()
+@without_collecting()
 def make_plan(job: Job, tiers: Sequence[Tier], budget: int) -> Plan:
     """The coarsest plan that fits while fetching every stage ahead; failing that, the finest."""
     plain = plan_at(job, tiers, FINEST)

@@ -23,6 +23,7 @@ def test_inspect(tmp_path, capsys):
     weights |= {"embed.weight": table, "head.weight": table, "part": table[2:4]}
     weights |= {"last": kernel.contiguous(memory_format=torch.channels_last)}
     weights |= {"turned": torch.ones(2, 3).T, "bad\n\x1b[2J": torch.ones(1).expand(5)}
+    weights["mean"] = torch.ones(2).numpy()
     torch.save({"model": weights, "optimizer": {"m": torch.ones(1)}}, tmp_path / "x.pt")
     assert run(capsys, "inspect", tmp_path / "x.pt").splitlines() == [
         "layers 192 B",
@@ -36,10 +37,10 @@ def test_inspect(tmp_path, capsys):
         "turned float32[3, 2] 24 B transposed, strides [1, 3]",
         r"bad\n\x1b[2J float32[5] 20 B expanded, strides [0]",
         "",
-        "29 tensors and 1 more names, 492 B",
+        "Tensors: 29, under 30 names; 492 B",
         "  float32: 75 values, 300 B",
         "  float16: 96 values, 192 B",
-        "Other entries that hold tensors (see --entry): optimizer",
+        "Not shown (see --entry): optimizer, mean (NumPy's)",
     ]
     assert "  11 16 B" in run(capsys, "inspect", tmp_path / "x.pt", "--all").splitlines()
 

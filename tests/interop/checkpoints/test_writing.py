@@ -177,3 +177,23 @@ def test_what_is_no_checkpoint_is_refused(tmp_path, arrays, message):
     with pytest.raises((TypeError, ValueError), match=message):
         interop.write_checkpoint(tmp_path / "model", arrays)
     assert not listing(tmp_path)
+
+
+def test_a_tie_that_the_config_would_not_restore_is_written_out(tmp_path, tiny):
+    state = tiny[1].state_dict()
+    state["lm_head.weight"] = state["model.embed_tokens.weight"]
+    interop.write_checkpoint(tmp_path, state, like=tiny[0] / "model.safetensors")
+    back = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(back.lm_head.weight, state["lm_head.weight"])
+    with pytest.raises(NotADirectoryError, match="names a file"):
+        interop.write_checkpoint(tmp_path / "model.pt", state)
+
+
+@pytest.mark.parametrize("family", ["Albert", "Bert", "Electra", "Roberta", "DistilBert"])
+def test_the_ties_that_transformers_leaves_out_are_known(tmp_path, family):
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    (model := transformers.AutoModelForMaskedLM.from_config(config)).save_pretrained(tmp_path)
+    state = model.state_dict()
+    filled = interop.load_into({name: np.empty_like(x) for name, x in state.items()}, tmp_path)
+    assert all(np.array_equal(filled[name], x) for name, x in state.items())

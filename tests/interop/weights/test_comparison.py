@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -27,7 +29,7 @@ def twin(original, padding="VALID", epsilon=1e-5, activation=nnx.relu, end=nnx.t
 @pytest.mark.parametrize(
     ("mistake", "first", "words"),
     [
-        ({}, None, "The output and 3 layers agree"),
+        ({}, None, "All 4 outputs that were compared agree"),
         ({"padding": "SAME"}, "0", "in shape"),
         ({"epsilon": 0.1}, "1", "Its epsilon is 1e-05 in torch and 0.1 in Flax"),
         ({"activation": nnx.gelu}, "4", "So does its input"),
@@ -97,4 +99,32 @@ def test_layers_without_a_match_are_reported():
     )
     found = interop.compare(original, model, x, flax_inputs=[x.numpy()])
     assert found.skipped == ["a"]
-    assert "1 layers had no match" in str(found)
+    assert "Layers with no match: 1" in str(found)
+
+
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+
+
+MASK = np.array([True, False, False])
+
+
+@pytest.mark.parametrize(
+    ("in_torch", "in_flax"),
+    [
+        (Output, lambda y: y * 100),
+        (lambda y: y.masked_fill(torch.tensor(MASK), -1e9), lambda y: jnp.where(MASK, -1e9, -y)),
+        (lambda y: (y.relu(), y), lambda y: (nnx.gelu(y), nnx.relu(y))),
+    ],
+)
+def test_a_wrong_output_cannot_hide(in_torch, in_flax):
+    original = TorchParts(lambda m, x: in_torch(m.a(x)), a=nn.Linear(3, 3))
+    empty = Parts(lambda m, x: in_flax(m.a(x)), a=nnx.Linear(3, 3, **rngs()))
+    model, x = interop.load_into(empty, original), torch.randn(8, 3)
+    assert interop.compare(original, model, x).first == "(output)"
+    original.run = lambda m, x: "text"
+    with pytest.raises(TypeError, match="returns no tensor"):
+        interop.compare(original, model, x)
+    with pytest.raises(ValueError, match="is offloaded"):
+        interop.compare(original, interop.load_into(empty, original, to="host"), x)

@@ -101,14 +101,13 @@ def test_outputs_match_and_weights_return_bit_for_bit(name):
     make_torch, make_nnx, linen_layer, shape = LAYERS[name]
     original, x = shaken(make_torch()), torch.randn(shape)
     arrange = last if name in CHANNELS_FIRST else lambda x: x.detach().numpy()
+    if "Conv1D" not in name:  # Flax's type is enough.
+        model = interop.load_into(make_nnx(), original.state_dict())
+        assert_close(model(arrange(x)), arrange(original(x)))
+        assert_same_state(interop.state_dict(model), original)
     model = interop.load_into(nnx.eval_shape(make_nnx), original)
     assert_close(model(arrange(x)), arrange(original(x)))
     assert_same_state(interop.state_dict(model, like=original), original)
-    if "Conv1D" not in name:  # Flax's type is enough.
-        again = interop.load_into(make_nnx(), original.state_dict())
-        assert_close(again(arrange(x)), arrange(original(x)))
-    if "Conv1D" not in name and name != "prelu":
-        assert_same_state(interop.state_dict(model), original)
     if linen_layer is not None:
         variables = interop.load_into(abstract_variables(linen_layer, arrange(x)), original)
         assert_close(linen_layer.apply(variables, arrange(x)), arrange(original(x)))
@@ -137,6 +136,9 @@ def test_layers_with_several_axes():
     model = interop.load_into(nnx.LayerNorm(6, **axes, **EPS, **rngs()), norm)
     assert_close(model(x.numpy()), norm(x))
     assert_same_state(interop.state_dict(model, like=norm), norm)
+    model = interop.load_into(model, norm, layouts=(layouts := {"*": (1, 0)}))
+    assert_close(model(last(x)), last(norm(x)))
+    assert_same_state(interop.state_dict(model, layouts=layouts, like=norm), norm)
 
 
 @pytest.mark.parametrize("memory_width", [8, 6])
@@ -284,3 +286,16 @@ def test_an_einsum_needs_its_order_stated():
     assert_close(
         interop.load_into(model, original, layouts={"weight": (1, 0)}).kernel, original.weight.T
     )
+
+
+@pytest.mark.parametrize("layout", ["linear", (0, 2, 1)])
+def test_a_layout_that_would_change_nothing_is_refused(layout):
+    with pytest.raises(ValueError, match="'w' in layouts matches no key that it could reorder"):
+        interop.load_into({"w": jnp.ones((4, 4))}, {"w": torch.ones(4, 4)}, layouts={"w": layout})
+
+
+def test_a_matrix_takes_a_1x1_convolution_but_not_a_transposed_one():
+    model, original = nnx.Linear(4, 4, **rngs()), nn.Conv2d(4, 4, 1)
+    assert_close(interop.load_into(model, original).kernel, original.weight[..., 0, 0].T)
+    with pytest.raises(ValueError, match="a transposed convolution's"):
+        interop.load_into(model, nn.ConvTranspose2d(4, 4, 1))

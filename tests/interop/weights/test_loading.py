@@ -89,6 +89,10 @@ def test_a_new_head_is_kept_and_dropped_keys_return_from_the_source():
     np.testing.assert_array_equal(loaded.head.kernel, model.head.kernel)
     with pytest.raises(ValueError, match=r"'head\.weight'"):
         interop.state_dict(loaded, rename, like=original)
+    for like in original, None:
+        state = interop.state_dict(loaded, rename | {"^head": None}, like=like, keep=["head"])
+        assert_close(state["head.weight"], np.asarray(model.head.kernel).T)
+        assert ("fc.bias" in state) == (like is not None)
     del loaded.head
     assert_same_state(interop.state_dict(loaded, rename, like=original), original)
     with pytest.raises(ValueError, match="has no value to keep"):

@@ -230,3 +230,11 @@ def test_a_linear_after_a_flattened_convolution():
 def test_faulty_options_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         interop.load_into(linear(2, 3), nn.Linear(2, 3), **options)
+
+
+@pytest.mark.parametrize(("weights", "biases"), [((0, 1, 3), (0, 1, 3)), ((0, 1, 2), (1, 2, 3))])
+def test_a_stack_with_a_layer_left_out_is_refused(weights, biases):
+    state = {f"{i}.weight": torch.ones(2, 2) for i in weights}
+    state |= {f"{i}.bias": torch.ones(2) for i in biases}
+    with pytest.raises(ValueError, match="the checkpoint has it for layers"):
+        interop.load_into(stacked(3, lambda: linear(2, 2)), state, {r"(\d)\.": interop.Stack("")})
