@@ -13,14 +13,13 @@ from jaxcache.memory.views import are_equal
 
 DTYPES = ("bfloat16", "float16", "float32")
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _NAMES_SHOWN = 8
 
 
 def load_model(
     path_or_repo: SourceName | Source, dtype: Any = None, *, revision: str | None = None
 ) -> Model:
-    """A causal language model from a folder or the Hugging Face Hub. Its weights stay on disk.
+    """A built-in model from a folder or the Hugging Face Hub. Its weights stay on disk.
 
     `params` maps each checkpoint name to a `jc.Stored`, with tied weights once.
 
@@ -31,16 +30,18 @@ def load_model(
     """
     source = Source.of(path_or_repo, revision)
     config = source.json("config.json")
-    _architecture(source, config, dtype or "float32")  # refuse before any weights are downloaded
+    # What is not supported is refused before any weights are downloaded.
+    family, architecture = _architecture(source, config, dtype or "float32")
+    embedding, head = family.embedding, family.head
     arrays = read_checkpoint(source)
     # Older checkpoints hold RoPE's frequencies, which follow from the config.
     arrays = {name: x for name, x in arrays.items() if not name.endswith("rotary_emb.inv_freq")}
-    if config.get("tie_word_embeddings") and _HEAD in arrays:
-        if are_equal(arrays[_HEAD], arrays.setdefault(_EMBEDDING, arrays[_HEAD])):
-            del arrays[_HEAD]
+    if architecture.tied_embeddings and head in arrays:
+        if are_equal(arrays[head], arrays.setdefault(embedding, arrays[head])):
+            del arrays[head]
         else:  # transformers, too, believes the weights over the config
             config = config | {"tie_word_embeddings": False}
-    stored_dtype = arrays[_EMBEDDING].dtype if _EMBEDDING in arrays else "float32"
+    stored_dtype = arrays[embedding].dtype if embedding in arrays else "float32"
     model = _build(source, config, dtype or _config_dtype(config) or stored_dtype)
     _check_weights(source, arrays, model.params)
     params = {name: arrays[name].astype(spec.dtype) for name, spec in model.params.items()}
@@ -59,47 +60,47 @@ def _config_dtype(config: dict[str, Any]) -> Any:
 
 
 def _architecture(source: Source, config: dict[str, Any], dtype: Any) -> Any:
-    if (kind := config.get("model_type")) != "llama":
-        raise ValueError(f"{source} has model_type {kind!r}, and only 'llama' is supported")
+    """Its `Family`, and the settings of that family's module."""
+    from interop.configs.families import FAMILIES
+
+    if not isinstance(kind := config.get("model_type"), str) or kind not in FAMILIES:
+        raise ValueError(f"{source} has model_type {kind!r}, not one of {', '.join(FAMILIES)}")
     if config.get("quantization_config"):
         raise ValueError(f"{source} has a quantization_config: quantized weights are not supported")
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name not in DTYPES:
         raise ValueError(f"dtype {name!r} is not one of {', '.join(DTYPES)}")
-    from interop.llama_config import llama_config  # flax loads with it
-
-    return llama_config(config, jnp.dtype(name))
+    return FAMILIES[kind], FAMILIES[kind].config(config, jnp.dtype(name))
 
 
 def _build(source: Source, config: dict[str, Any], dtype: Any) -> Model:
-    from jaxcache.models.llama import Llama
-
-    architecture = _architecture(source, config, dtype)
-    leaves, treedef = jax.tree.flatten_with_path(Llama(architecture))
-    specs = {_checkpoint_name(path): spec for path, spec in leaves}
+    family, architecture = _architecture(source, config, dtype)
+    leaves, treedef = jax.tree.flatten_with_path(family.module(architecture))
+    # A path ends with its variable's own key.
+    specs = {jax.tree_util.keystr(path[:-1], simple=True, separator="."): x for path, x in leaves}
 
     def step(
-        params: Any, cache: Any, tokens: Any, positions: Any, *, last_only: bool = False
+        params: Any,
+        cache: Any,
+        tokens: Any,
+        positions: Any,
+        *,
+        last_only: bool = False,
+        **inputs: Any,
     ) -> Any:
         if any(isinstance(weight, Stored) for weight in params.values()):
             raise TypeError("the weights are on disk: use jc.stream(model.step), or jc.onload them")
-        decoder = jax.tree.unflatten(treedef, [params[name] for name in specs])
-        return decoder(cache, tokens, positions, last_only=last_only)
+        module = jax.tree.unflatten(treedef, [params[name] for name in specs])
+        return module(cache, tokens, positions, last_only=last_only, **inputs)
 
-    return Model(dict(specs), step, architecture.init_cache, _end_tokens(source, config))
-
-
-def _checkpoint_name(path: jax.tree_util.KeyPath) -> str:
-    name = jax.tree_util.keystr(
-        path[:-1], simple=True, separator="."
-    )  # less the variable's own key
-    return name if name == _HEAD else f"model.{name}"
+    ends = _end_tokens(source, config, family.end_token)
+    return Model(dict(specs), step, architecture.init_cache, ends, family.first_step_inputs)
 
 
-def _end_tokens(source: Source, config: dict[str, Any]) -> tuple[int, ...]:
+def _end_tokens(source: Source, config: dict[str, Any], default: Any) -> tuple[int, ...]:
     ids = source.json("generation_config.json", required=False).get("eos_token_id")
     if ids is None:
-        ids = config.get("eos_token_id", 2)  # the default of transformers' LlamaConfig
+        ids = config.get("eos_token_id", default)
     ids = ids if isinstance(ids, list) else [] if ids is None else [ids]
     if not all(type(token) is int for token in ids):
         raise ValueError(f"eos_token_id of {source} is {ids!r}, not token ids")

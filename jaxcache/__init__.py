@@ -1,5 +1,7 @@
 """Run and train models that do not fit in accelerator memory, in JAX."""
 
+from typing import TYPE_CHECKING, Any
+
 from jaxcache import kv
 from jaxcache.generation.generate import generate
 from jaxcache.generation.model import Model
@@ -14,11 +16,15 @@ from jaxcache.streaming.initialisation import init
 from jaxcache.streaming.plan import BudgetError, Plan
 from jaxcache.streaming.stream import Stream, stream
 
+if TYPE_CHECKING:
+    from jaxcache.models.multi_head import MultiHeadAttention
+
 __all__ = [
     "BudgetError",
     "Framework",
     "IntermediatesCache",
     "Model",
+    "MultiHeadAttention",
     "Packed",
     "Plan",
     "Report",
@@ -37,3 +43,11 @@ __all__ = [
     "save",
     "stream",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "MultiHeadAttention":
+        raise AttributeError(f"module 'jaxcache' has no attribute {name!r}")
+    from jaxcache.models.multi_head import MultiHeadAttention  # flax is slow to import
+
+    return MultiHeadAttention

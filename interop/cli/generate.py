@@ -10,7 +10,7 @@ import jax
 from tokenizers.decoders import DecodeStream
 
 import jaxcache as jc
-from interop.cli.options import add_model_options, count
+from interop.cli.options import CACHES, add_model_options, count
 from interop.cli.terminal import printable
 from interop.models import load_model
 from interop.source import Source
@@ -31,6 +31,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--top-k", type=count, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that sum to P")
+    add("--num-beams", type=count, default=1, metavar="N", help="search N texts at once")
     add("--seed", type=int, default=0, metavar="N", help="(default: %(default)s)")
     add("--raw", action="store_true", help="skip the chat template")
     add("--json", action="store_true", help="print one JSON object per prompt, with timings")
@@ -56,6 +57,8 @@ def run(args: argparse.Namespace) -> None:
         args.max_new_tokens,
         device_memory=args.device_memory,
         host_memory=args.host_memory,
+        cache=CACHES.get(args.cache),
+        num_beams=args.num_beams,
         temperature=args.temperature,
         top_k=args.top_k,
         top_p=args.top_p,
@@ -76,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
             "token_ids": ids,
             "prefill_seconds": times[0] - listener.started,
             "decode_tokens_per_second": (len(ids) - 1) / (times[-1] - times[0])
-            if ids[1:]
+            if ids[1:] and args.num_beams == 1
             else None,
         }
         print(json.dumps(record))

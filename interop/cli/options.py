@@ -3,7 +3,16 @@
 import argparse
 
 from interop.models import DTYPES
+from jaxcache import kv
 from jaxcache.memory.sizes import parse_size
+
+CACHES = {
+    "full": kv.Full(),
+    "growing": kv.Growing(),
+    "paged": kv.Paged(),
+    **{f"int{bits}": kv.Quantized(bits=bits) for bits in (8, 4)},
+    **{f"paged-int{bits}": kv.Quantized(kv.Paged(), bits) for bits in (8, 4)},
+}
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +28,9 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         type=size,
         metavar="SIZE",
         help="the most weights to hold in RAM; the rest stay on disk (default: most of it)",
+    )
+    parser.add_argument(
+        "--cache", choices=CACHES, help="the kind of KV cache (default: the model's own)"
     )
     parser.add_argument("--dtype", choices=DTYPES, help="(default: the model's)")
     parser.add_argument(

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 import jax
 
-from interop.cli.options import add_model_options, count
+from interop.cli.options import CACHES, add_model_options, count
 from interop.models import abstract_model
 from jaxcache.generation.generate import plan_generation
 from jaxcache.memory.sizes import format_size
@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
         batch=args.batch,
         prompt_tokens=args.prompt_tokens,
         max_new_tokens=args.max_new_tokens,
+        cache=CACHES.get(args.cache),
         device_memory=args.device_memory,
         host_memory=args.host_memory,
     )

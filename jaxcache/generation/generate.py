@@ -1,24 +1,24 @@
 """`generate`: prompts in, new tokens out."""
 
-import dataclasses
+import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from jaxcache import kv
-from jaxcache.generation import batching
+from jaxcache.generation import batching, beams
+from jaxcache.generation.continuous import Continuous, is_paged
+from jaxcache.generation.lockstep import Lockstep
 from jaxcache.generation.model import Model
-from jaxcache.generation.sampling import NO_TOKEN, Sampler
-from jaxcache.generation.session import Layout, Session, Shape
+from jaxcache.generation.requests import Requests
+from jaxcache.generation.sampling import Sampler
+from jaxcache.generation.session import Layout, Session
 from jaxcache.memory.sizes import Size, parse_size
 
 
 def generate(
     model: Model,
     prompts: Iterable[Iterable[int]],
-    max_new_tokens: int = 32,
+    max_new_tokens: int | Iterable[int] = 32,
     *,
     device_memory: Size | None = None,
     host_memory: Size | None = None,
@@ -28,6 +28,10 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int = 0,
+    num_beams: int = 1,
+    length_penalty: float = 1.0,
+    max_batch: int = 64,
+    free_memory_ratio: float = 0.9,
     eos_token_ids: int | Iterable[int] | None = None,
     on_token: Callable[[int, int], object] | None = None,
     on_ready: Callable[[], object] | None = None,
@@ -39,52 +43,55 @@ def generate(
 
     Args:
         prompts: Lists of token ids, of any lengths.
+        max_new_tokens: For all prompts, or for each.
         device_memory, host_memory: The budgets, as for `stream`. The first covers the cache.
-        cache: The kind of cache, such as `kv.Full()`. It is sized to the request.
-        inputs: More keyword arguments for every `model.step`.
+        cache: The kind of cache, such as `kv.Quantized()`. It is sized to the request. With
+            `kv.Paged()`, up to `max_batch` prompts run at once and the rest wait for room, in a
+            pool that takes `free_memory_ratio` of what the weights and a step's work leave.
+        inputs: More keyword arguments for `model.step`.
         temperature: 0 takes the likeliest token. Above that, tokens are drawn, by `seed`, from the
             `top_k` likeliest, and of those from the likeliest that make up `top_p` of the whole.
+        num_beams: Above 1, searches for the text with the greatest log-probability over its length
+            to the power of `length_penalty`.
         eos_token_ids: The tokens that end a row. None means the model's, and `()` means none.
-        on_token: Called as `on_token(row, token)` as each token comes.
+        on_token: Called as `on_token(row, token)` as each token comes; with beams, at the end.
         on_ready: Called once all is compiled and loaded, before the first step.
         progress: Whether to show bars while compiling and loading.
     """
-    rows = batching.as_rows(prompts)
+    requests = _requests(model, prompts, max_new_tokens, eos_token_ids, inputs, on_token)
     sampler = Sampler.of(temperature, top_k, top_p, seed)
-    ends = model.eos_token_ids if eos_token_ids is None else eos_token_ids
-    ends = set(map(operator.index, ends if isinstance(ends, Iterable) else [ends]))
+    for name, count in ("num_beams", num_beams), ("max_batch", max_batch):
+        if operator.index(count) < 1:
+            raise ValueError(f"{name} must be at least 1, not {count}")
+    if num_beams > 1 and (temperature or not math.isfinite(length_penalty)):
+        raise ValueError("beam search takes a finite length_penalty, and no temperature")
+    if not 0 < free_memory_ratio <= 1:
+        raise ValueError(
+            f"free_memory_ratio must be above 0 and at most 1, not {free_memory_ratio}"
+        )
     session = _session(model, device_memory, host_memory)
-    results: list[list[int]] = [[] for _ in rows]
-    if operator.index(max_new_tokens) < 0:
-        raise ValueError(f"max_new_tokens must be 0 or more, not {max_new_tokens}")
-    if not rows or not max_new_tokens:
-        return results
+    if not any(requests.limits):
+        return requests.answers
 
-    longest = max(map(len, rows))
-    capacity = batching.cache_length(longest + max_new_tokens - 1)
-    shape = Shape(len(rows), longest, capacity, cache, sampler, dict(inputs or {}))
+    steps: Lockstep | Continuous
     with session.lock:
-        layout = session.layout(shape, progress=progress)
+        if num_beams > 1:
+            chooser = beams.Candidates(num_beams + len(requests.ends))
+            steps = Lockstep(session, requests, cache, chooser, num_beams)
+        elif is_paged(session, cache):
+            steps = Continuous(session, requests, cache, sampler, max_batch, free_memory_ratio)
+        else:
+            steps = Lockstep(session, requests, cache, sampler)
+        layout = session.layout(steps.work(), progress=progress)
         params = session.params(layout.tiers, progress=progress)
-    decoder = _Decoder(session, params, shape, session.init_cache(len(rows), capacity, cache))
+    steps.start(params)
     if on_ready is not None:
         on_ready()
-
-    unfinished = list(range(len(rows)))
-    for tokens in decoder.steps(rows, layout, max_new_tokens):
-        for row in unfinished:
-            if tokens[row] == NO_TOKEN:
-                kv.check(decoder.cache)
-                raise FloatingPointError(
-                    f"the logits of prompt {row} are not finite: either it holds a token outside "
-                    "the model's vocabulary, or the model overflows its dtype"
-                )
-            results[row].append(tokens[row])
-            if on_token is not None:
-                on_token(row, tokens[row])
-        if not (unfinished := [row for row in unfinished if tokens[row] not in ends]):
-            break
-    return results
+    if isinstance(steps, Lockstep) and num_beams > 1:
+        beams.search(steps, layout, requests, num_beams, length_penalty)
+    else:
+        steps.run(layout)
+    return requests.answers
 
 
 def plan_generation(
@@ -93,43 +100,37 @@ def plan_generation(
     batch: int,
     prompt_tokens: int,
     max_new_tokens: int,
+    cache: Any = None,
     device_memory: Size | None = None,
     host_memory: Size | None = None,
 ) -> Layout:
-    """How `generate` would serve a greedy request. `model.params` may be abstract."""
-    capacity = batching.cache_length(prompt_tokens + max_new_tokens - 1)
-    shape = Shape(batch, prompt_tokens, capacity, None, Sampler(), {})
-    return _session(model, device_memory, host_memory).layout(shape, compiled=False)
+    """How `generate` would serve greedy requests together. `model.params` may be abstract."""
+    batching.cache_length(prompt_tokens)  # which refuses a length that is too great to make
+    requests = Requests(
+        [[0] * prompt_tokens] * batch, [max_new_tokens], frozenset(), {}, {}, None, []
+    )
+    session = _session(model, device_memory, host_memory)
+    return session.layout(Lockstep(session, requests, cache, Sampler()).work(), compiled=False)
+
+
+def _requests(
+    model: Model, prompts: Any, limits: Any, ends: Any, inputs: Any, on_token: Any
+) -> Requests:
+    rows = batching.as_rows(prompts)
+    is_each = isinstance(limits, Iterable) and getattr(limits, "ndim", 1) != 0
+    limits = list(map(operator.index, limits if is_each else [limits] * len(rows)))
+    if len(limits) != len(rows):
+        raise ValueError(f"max_new_tokens has {len(limits)} counts for {len(rows)} prompts")
+    if min(limits, default=0) < 0:
+        raise ValueError(f"max_new_tokens must be 0 or more, not {min(limits)}")
+    ends = model.eos_token_ids if ends is None else ends
+    ends = frozenset(map(operator.index, ends if isinstance(ends, Iterable) else [ends]))
+    inputs = dict(inputs or {})
+    if missing := [name for name in model.first_step_inputs if name not in inputs]:
+        raise ValueError(f"this model needs inputs={{{missing[0]!r}: ...}}")
+    later = {name: x for name, x in inputs.items() if name not in model.first_step_inputs}
+    return Requests(rows, limits, ends, inputs, later, on_token, [[] for _ in rows])
 
 
 def _session(model: Model, *budgets: Size | None) -> Session:
     return Session.of(model, *(None if size is None else parse_size(size) for size in budgets))
-
-
-@dataclasses.dataclass
-class _Decoder:
-    session: Session
-    params: Any
-    shape: Shape
-    cache: Any
-
-    def steps(self, rows: list[list[int]], layout: Layout, count: int) -> Iterator[list[int]]:
-        """One token for each row, `count` times."""
-        for chunk in batching.chunks(rows, layout.width):
-            state = self._advance(*chunk)
-        # Starting a step before reading the last one's tokens hides Python's time. A step that
-        # moves weights is too slow to be worth that, or to be wasted after an end token.
-        resident = layout.plan.moved_bytes == 0
-        for done in range(1, count + 1):
-            tokens = state[0]
-            runs_ahead = resident and 1 < done < count  # nothing may delay the first token
-            if runs_ahead:
-                state = self._advance(*state)
-            yield np.asarray(tokens)[:, 0].tolist()
-            if not runs_ahead and done < count:
-                state = self._advance(*state)
-
-    def _advance(self, tokens: Any, positions: Any) -> tuple[Any, Any]:
-        rest = self.shape.sampler, self.shape.inputs
-        self.cache, *state = self.session.advance(self.params, self.cache, tokens, positions, *rest)
-        return state[0], state[1]

@@ -16,11 +16,14 @@ class Model:
             padding; logits are `[batch, tokens or 1, vocab]`. `cache=None` is the training forward.
         init_cache: `init_cache(batch, max_length, kind=None)` gives an empty cache.
         eos_token_ids: The tokens that end a text.
+        first_step_inputs: The names of the `inputs` that `step` needs only once, because it keeps
+            what it makes of them in the cache, as an encoder's.
     """
 
     params: Any = dataclasses.field(repr=False)
     step: Callable[..., tuple[Any, Any]]
     init_cache: Callable[..., Any]
     eos_token_ids: tuple[int, ...] = ()
+    first_step_inputs: tuple[str, ...] = ()
     # Where `generate` keeps compiled steps and placed weights. They go when the model does.
     _kept: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -43,11 +43,11 @@ class Sampler:
         )
         return cls(*jax.device_put(settings))
 
-    def __call__(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
-        """One token for each row of `logits`. A draw depends only on seed, row and position."""
+    def __call__(self, logits: jax.Array, positions: jax.Array, rows: Any = None) -> jax.Array:
+        """A token for each row, `[batch, 1]`. A draw depends only on seed, position and `rows`."""
         logits = logits.astype(jnp.float32)
         top = logits.max(axis=-1, keepdims=True)
-        broken = jnp.isnan(logits).any(axis=-1) | jnp.isinf(top[:, 0])
+        broken = is_broken(logits)
         if self.seed is not None and self.temperature is not None:
             logits = self.filter((logits - top) / self.temperature)
             key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
@@ -56,12 +56,12 @@ class Sampler:
                 own = jax.random.fold_in(jax.random.fold_in(key, row), position)
                 return jax.random.gumbel(own, logits.shape[1:], jnp.float32)
 
-            logits += jax.vmap(noise)(jnp.arange(len(logits)), positions)
+            logits += jax.vmap(noise)(jnp.arange(len(logits)) if rows is None else rows, positions)
             top = logits.max(axis=-1, keepdims=True)
         # `argmax`, from two reductions that XLA vectorises on CPU, unlike its own.
         tokens = jnp.arange(logits.shape[-1], dtype=jnp.int32)
         first = jnp.where(logits == top, tokens, len(tokens)).min(axis=-1)
-        return jnp.where(broken, NO_TOKEN, first)
+        return jnp.where(broken, NO_TOKEN, first)[:, None]
 
     def filter(self, logits: jax.Array) -> jax.Array:
         """`logits`, whose largest is 0, with -inf for those that top-k and then top-p drop."""
@@ -70,6 +70,10 @@ class Sampler:
         if self.top_p is not None:
             logits = _keep_until(logits, jax.nn.softmax(logits), self.top_p)
         return logits
+
+
+def is_broken(logits: jax.Array) -> jax.Array:
+    return jnp.isnan(logits).any(axis=-1) | jnp.isinf(logits.max(axis=-1))
 
 
 def _keep_until(logits: jax.Array, weights: jax.Array, total: jax.Array) -> jax.Array:

@@ -11,15 +11,17 @@ import jax
 import jax.numpy as jnp
 from tqdm.auto import tqdm
 
-from jaxcache.generation.batching import SMALLEST_CHUNK, chunk_widths, power_of_two
+from jaxcache.generation.batching import SMALLEST_CHUNK, power_of_two
 from jaxcache.generation.model import Model
-from jaxcache.generation.sampling import Sampler
+from jaxcache.generation.routing import Routing
 from jaxcache.memory.abstract import pretend_to_move
+from jaxcache.memory.capacity import free_device_bytes
 from jaxcache.memory.moves import lies_in, move
 from jaxcache.memory.progress import bytes_bar
 from jaxcache.memory.stored import Tier
 from jaxcache.memory.threads import with_current_settings
-from jaxcache.memory.tiers import a_device, default_sharding
+from jaxcache.memory.tiers import a_device, default_sharding, shard_bytes
+from jaxcache.streaming.budgets import UNLIMITED
 from jaxcache.streaming.plan import BudgetError, Plan
 from jaxcache.streaming.stream import stream
 
@@ -37,21 +39,36 @@ _CPU_OPTIONS = {
 }
 
 
-class Shape(NamedTuple):
+class Call(NamedTuple):
+    """The arguments of one step, after the weights."""
+
+    cache: Any
+    tokens: Any
+    positions: Any
+    chooser: Any  # makes tokens of logits
+    inputs: dict[str, Any]
+    routing: Routing
+
+
+def abstract_ids(rows: int, width: int) -> tuple[Any, Any]:
+    """Tokens and positions."""
+    return (jax.ShapeDtypeStruct((rows, width), jnp.int32),) * 2
+
+
+class Work(NamedTuple):
     """What decides how a request is compiled."""
 
-    batch: int
-    longest: int  # the tokens of its longest prompt
-    capacity: int
-    kind: Any
-    sampler: Sampler
-    inputs: dict[str, Any]
+    family: Hashable  # requests of one family are likely to share their tiers, and so executables
+    variant: Hashable
+    arrays: Any  # whose types matter too
+    widest: int  # the most tokens worth reading in one chunk
+    # For chunks of a width: a call that needs as much memory as any, and the calls that are made.
+    calls: Callable[[int], tuple[Call, list[Call]]]
 
     @property
     def key(self) -> Hashable:
-        leaves, treedef = jax.tree.flatten((self.sampler, self.inputs))
-        bucket = -(-self.longest // SMALLEST_CHUNK)
-        return self.batch, bucket, self.capacity, self.kind, treedef, *map(jax.typeof, leaves)
+        leaves, treedef = jax.tree.flatten(self.arrays)
+        return self.family, self.variant, treedef, *map(jax.typeof, leaves)
 
 
 class Layout(NamedTuple):
@@ -63,8 +80,8 @@ class Layout(NamedTuple):
 class Session:
     """One model under one pair of budgets.
 
-    `advance(params, cache, tokens, positions, sampler, inputs)` runs one step, and returns the
-    cache, and the tokens and positions for the step after.
+    `advance(params, *call)` runs one step, and returns the cache, what was chosen, and the
+    positions for the step after.
     """
 
     def __init__(self, model: Model, device_memory: int | None, host_memory: int | None) -> None:
@@ -74,7 +91,7 @@ class Session:
             device_memory,
             host_memory,
             donate_argnums=1,
-            resident_argnums=(1, 2, 3, 4, 5),
+            resident_argnums=(1, 2, 3, 4, 5, 6),
             compiler_options=_CPU_OPTIONS if on_cpu else None,
         )
         self.init_cache = jax.jit(model.init_cache, static_argnums=(0, 1, 2))
@@ -86,6 +103,7 @@ class Session:
         self._placed = list(self._originals)
         self._last_tiers: dict[Hashable, list[Tier]] = {}
         self._layouts: dict[Hashable, Layout] = {}
+        self._spare: dict[Hashable, int] = {}
 
     @classmethod
     def of(cls, model: Model, device_memory: int | None, host_memory: int | None) -> "Session":
@@ -100,17 +118,19 @@ class Session:
             last = model._kept[cls] = cls(model, device_memory, host_memory)
         return last
 
-    def layout(self, shape: Shape, *, progress: bool = False, compiled: bool = True) -> Layout:
-        """The chunk width and tiers for requests of this shape, with their steps `compiled`."""
-        if shape.key in self._layouts:
-            return self._layouts[shape.key]
-        # Wide chunks fetch the weights fewer times. On CPU, narrow ones stay in its caches.
-        width = _CPU_CHUNK if self._on_cpu else max(_CHUNK_TOKENS // power_of_two(shape.batch), 1)
-        width = max(chunk_widths(shape.longest, width))
+    def widest(self, batch: int) -> int:
+        """Wide chunks fetch the weights fewer times. On CPU, narrow ones stay in its caches."""
+        return _CPU_CHUNK if self._on_cpu else max(_CHUNK_TOKENS // power_of_two(batch), 1)
+
+    def layout(self, work: Work, *, progress: bool = False, compiled: bool = True) -> Layout:
+        """The chunk width and tiers for such `work`, with its steps `compiled`."""
+        if work.key in self._layouts:
+            return self._layouts[work.key]
+        width = work.widest
         with tqdm(desc="Compiling", total=2, unit="step", disable=not progress) as bar:
             while True:
                 try:
-                    layout = self._layout_at(shape, width, bar if compiled else None)
+                    layout = self._layout_at(work, width, bar if compiled else None)
                 except BudgetError:
                     if width == 1:
                         raise
@@ -119,40 +139,52 @@ class Session:
                     break
                 width //= 2
         if compiled:
-            self._layouts[shape.key] = layout
+            self._layouts[work.key] = layout
         return layout
 
-    def _layout_at(self, shape: Shape, width: int, bar: Any) -> Layout | None:
+    def spare_bytes(self, work: Work) -> int:
+        """What `work` leaves of the device, with all the weights on it."""
+        if work.key not in self._spare:
+            if (budget := self._budgets[0]) is None:
+                placed = sum(shard_bytes(x) for x in self._placed if lies_in(x, "device"))
+                free = free_device_bytes(a_device(default_sharding()))
+                budget = UNLIMITED if free is None else free + placed
+            params = self._pretend(["device"] * len(self._originals))
+            try:
+                used = self.advance.plan(params, *work.calls(work.widest)[0]).device_bytes
+            except BudgetError:
+                used = budget
+            self._spare[work.key] = max(budget - used, 0)
+        return self._spare[work.key]
+
+    def _pretend(self, tiers: Sequence[Tier]) -> Any:
+        return self._treedef.unflatten(pretend_to_move(self._originals, tiers))
+
+    def _layout_at(self, work: Work, width: int, bar: Any) -> Layout | None:
         """None if chunks this wide would push too many weights off the device."""
-        widths = sorted({1, *chunk_widths(shape.longest, width)}, reverse=True)
-        cache = self.init_cache.eval_shape(shape.batch, shape.capacity, shape.kind)
-        ids = [jax.ShapeDtypeStruct((shape.batch, n), jnp.int32) for n in widths]
-        steps = [(cache, x, x, shape.sampler, shape.inputs) for x in ids]
+        largest, calls = work.calls(width)
 
         def attempt(tiers: list[Tier]) -> Layout | None:
-            params = self._treedef.unflatten(pretend_to_move(self._originals, tiers))
-            plans = [self.advance.plan(params, *step) for step in steps]
+            params = self._pretend(tiers)
+            plans = [self.advance.plan(params, *call) for call in (largest, *calls)]
             crowds = plans[0].moved_bytes and plans[0].working_bytes * 8 > plans[0].device_bytes
             if crowds and width > SMALLEST_CHUNK:
                 return None
             if bar is not None:
-                bar.reset(len(steps))
+                bar.reset(len(calls))
                 compile_step = with_current_settings(partial(self.advance.compile, params))
                 with ThreadPoolExecutor() as pool:
-                    for _ in pool.map(compile_step, *zip(*steps, strict=True)):
+                    for _ in pool.map(compile_step, *zip(*calls, strict=True)):
                         bar.update()
-            self._last_tiers[shape.batch, shape.capacity] = tiers
+            self._last_tiers[work.family] = tiers
             return Layout(width, tiers, plans[-1])
 
-        def tiers_for(step: tuple[Any, ...]) -> list[Tier]:
-            params = self._treedef.unflatten(self._placed)
-            return jax.tree.leaves(self.advance.tiers(params, *step)[0])
-
         # The tiers of a similar request come first: its executables are compiled already.
-        if (last := self._last_tiers.get((shape.batch, shape.capacity))) is not None:
+        if (last := self._last_tiers.get(work.family)) is not None:
             with contextlib.suppress(BudgetError):
                 return attempt(last)
-        return attempt(tiers_for(steps[0]))
+        placed = self._treedef.unflatten(self._placed)
+        return attempt(jax.tree.leaves(self.advance.tiers(placed, *largest)[0]))
 
     def params(self, tiers: Sequence[Tier], *, progress: bool) -> Any:
         """The weights in `tiers`. Those that are there already are not moved again."""
@@ -174,11 +206,14 @@ def _advance(step: Callable[..., tuple[Any, Any]]) -> Callable[..., Any]:
         cache: Any,
         tokens: jax.Array,
         positions: jax.Array,
-        sampler: Sampler,
+        chooser: Any,
         inputs: dict[str, Any],
-    ) -> tuple[Any, jax.Array, jax.Array]:
-        logits, cache = step(params, cache, tokens, positions, last_only=True, **inputs)
+        routing: Routing,
+    ) -> tuple[Any, Any, jax.Array]:
+        seen, inputs = routing.enter(cache, positions), routing.inputs(inputs)
+        logits, seen = step(params, seen, tokens, positions, last_only=True, **inputs)
         last = positions[:, -1]
-        return cache, sampler(logits[:, -1], jnp.maximum(last, 0))[:, None], last[:, None] + 1
+        chosen = chooser(logits[:, -1], jnp.maximum(last, 0), routing.requests)
+        return routing.leave(cache, seen, positions), chosen, last[:, None] + 1
 
     return advance

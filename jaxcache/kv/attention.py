@@ -1,39 +1,50 @@
 """`attend`: the one call through which a model uses a cache, or none."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxcache.kv import masks
-from jaxcache.kv.blockwise import Keys, attention
-from jaxcache.kv.cache import check
+from jaxcache.kv import kernels, masks
+from jaxcache.kv.blockwise import Attention, Rows
+from jaxcache.kv.cache import with_faults_shown
+from jaxcache.kv.codecs import Plain
 from jaxcache.kv.full import FullLayer
+from jaxcache.kv.layer import AttentionLayer
+from jaxcache.kv.steps import Step, step
 
 
 def attend(
-    layer: FullLayer | None,
+    layer: Any,
     q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    positions: jax.Array,
-    mask: masks.Mask = masks.causal,
+    k: jax.Array | None,
+    v: jax.Array | None,
+    positions: jax.Array | Step,
+    mask: masks.MaskLike = masks.causal,
     scale: float | None = None,
     soft_cap: float | None = None,
+    *,
+    key_positions: jax.Array | None = None,
+    latent: bool = False,
 ) -> tuple[jax.Array, Any]:
     """Adds `k` and `v` to `layer`, and attends from `q` to all that it then holds.
 
     Args:
-        layer: One layer of a cache, or None to attend among the given tokens alone.
+        layer: One layer of a cache, of any kind, or None to attend to the given keys alone.
         q: `[batch, tokens, heads, dim]`.
         k, v: `[batch, tokens, kv_heads, dim]`. Each serves `heads // kv_heads` consecutive heads.
-        positions: `[batch, tokens]`, -1 for padding, which is not stored and gives zeros.
+            None for a `Cross` layer that has been filled.
+        positions: `[batch, tokens]`, -1 for padding, which is not stored and gives zeros. Or the
+            `Step` that `kv.step` made of them.
         mask: Which key positions a query position sees.
         scale: Multiplies the scores. By default, `dim ** -0.5`.
         soft_cap: Bounds the scaled scores to `soft_cap * tanh(score / soft_cap)`.
+        key_positions: For cross-attention, those of `k` and `v`, which have their own length.
+        latent: For MLA: each key is its value followed by `k`, and `q` is as wide as the two.
 
     Returns:
-        The output, shaped like `q`, and the new layer.
+        The output, with the heads of `q` and the width of `v`, and the new layer.
 
     >>> from jaxcache import kv
     >>> layer = kv.Full().init(batch=1, max_length=8, kv_heads=1, head_dim=4)
@@ -42,35 +53,73 @@ def attend(
     >>> layer.positions.tolist()
     [[0, 1, -1, -1, -1, -1, -1, -1]]
     """
-    positions = jnp.asarray(positions)
-    _check_shapes(q, k, v, positions)
+    q, mask, given = jnp.asarray(q), masks.as_mask(mask), jnp.shape(_positions_in(positions))
+    is_cross = isinstance(layer, FullLayer) and layer.is_cross
+    if is_cross and k is not None and key_positions is None:
+        key_positions = jnp.broadcast_to(jnp.arange(k.shape[1]), k.shape[:2])
+    _check(layer, q, k, v, given, key_positions, latent)
     if isinstance(soft_cap, int | float) and soft_cap <= 0:
         raise ValueError(f"soft_cap must be positive, or None for no cap, not {soft_cap}")
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    positions = positions.astype(jnp.int32)
+    if mask.counts_columns and layer is not None:
+        raise ValueError("packed sequences take no cache: give layer=None")
+    now = step(positions, layer)
+    of_keys = now if key_positions is None else step(key_positions)
+    if mask.counts_columns:
+        now = of_keys = step(jnp.where(now.positions >= 0, jnp.arange(given[1]), -1))
+
+    codec = Plain(k.dtype) if layer is None else layer.codec  # type: ignore[union-attr]
+    if latent:
+        rank = layer.sizes[2] if v is None else v.shape[-1]
+        rotated = jnp.concatenate([codec.rotate(q[..., :rank]), codec.rotate(q[..., rank:])], -1)
+    else:
+        rotated = codec.rotate(q)
+    if isinstance(scale := q.shape[-1] ** -0.5 if scale is None else scale, jax.Array):
+        rotated, scale = rotated * scale, 1.0
+    attention = Attention(rotated, now.positions, mask, scale, soft_cap, codec, latent)
+
     if layer is None:
-        keys = Keys(k.transpose(0, 2, 1, 3), v.transpose(0, 2, 3, 1), positions, k.dtype, False)
-        return attention(q, positions, keys, mask, scale, soft_cap), None
-    layer = layer.write(k, v, positions)
-    if not isinstance(layer.overflowed, jax.core.Tracer):
-        check(layer)
-    keys = Keys(layer.keys, layer.values, layer.positions, layer.dtype, True)
-    out = attention(q, positions, keys, mask, scale, soft_cap)
-    return jnp.where(layer.overflowed[:, None, None, None], jnp.nan, out), layer
+        blockwise = functools.partial(_uncached, of_keys.positions)
+        return kernels.uncached(attention, k, v, blockwise, of_keys is now).astype(q.dtype), None
+    k, v = (None if x is None else codec.encode(jnp.asarray(x)) for x in (k, v))
+    out, layer = layer.attend(attention, k, v, of_keys)
+    return with_faults_shown(codec.rotate(out).astype(q.dtype), layer), layer
 
 
-def _check_shapes(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> None:
-    if not (
-        q.ndim == k.ndim == 4
-        and k.shape == v.shape
-        and q.shape[:2] == k.shape[:2] == positions.shape
-        and q.shape[3] == k.shape[3]
-        and q.shape[2] % k.shape[2] == 0
-    ):
+def _uncached(positions: jax.Array, attention: Attention, k: Any, v: Any) -> jax.Array:
+    return attention(Rows.of_tokens(k, v, positions))
+
+
+def _positions_in(positions: Any) -> Any:
+    return positions.positions if isinstance(positions, Step) else jnp.asarray(positions)
+
+
+def _check(
+    layer: Any, q: Any, k: Any, v: Any, shape: Any, key_positions: Any, latent: bool
+) -> None:
+    if layer is not None and not isinstance(layer, AttentionLayer):
+        raise TypeError(f"attend takes one layer of keys and values, not a {type(layer).__name__}")
+    is_cross = isinstance(layer, FullLayer) and layer.is_cross
+    if (k is None or v is None) and not (is_cross and k is v):
+        raise ValueError("k and v can be None only together, and for a kv.Cross layer")
+    if key_positions is not None and layer is not None and not is_cross:
+        raise ValueError("key_positions are for cross-attention: give a kv.Cross layer, or None")
+    key_shape = shape if key_positions is None else jnp.shape(key_positions)
+    fits = k is None or (
+        k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and k.shape[:2] == key_shape
+    )
+    if fits:
+        sizes = getattr(layer, "sizes", ()) if k is None else (*k.shape[2:], v.shape[3])
+        heads, key_dim, value_dim = sizes
+        fits = q.ndim == 4 and q.shape[:2] == shape and shape[0] == key_shape[0]
+        fits = fits and q.shape[2] % heads == 0 and q.shape[3] == key_dim + value_dim * latent
+    if not fits:
         raise ValueError(
             "attend takes q [batch, tokens, heads, dim], k and v [batch, tokens, kv_heads, dim] "
-            "with heads a multiple of kv_heads, and positions [batch, tokens]; "
-            f"got {q.shape}, {k.shape}, {v.shape} and {positions.shape}"
+            "with heads a multiple of kv_heads, and positions [batch, tokens]; got "
+            f"{q.shape}, {getattr(k, 'shape', None)}, {getattr(v, 'shape', None)} and {shape}"
         )
-    if not jnp.issubdtype(positions.dtype, jnp.integer):
-        raise TypeError(f"positions must be integers, not {positions.dtype}")
+    if layer is not None and (shape[0], sizes) != (layer.lengths.shape[0], layer.sizes):
+        raise ValueError(
+            f"{shape[0]} rows with (kv_heads, head_dim, value_dim) of {sizes} do not suit a cache "
+            f"of batch={layer.lengths.shape[0]} and {layer.sizes}"
+        )

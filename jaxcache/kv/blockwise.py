@@ -1,33 +1,82 @@
 """Softmax attention over blocks of keys, so that no tokens × slots matrix is ever whole."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxcache.kv import bits
-from jaxcache.kv.masks import Mask
+from jaxcache.kv.codecs import Codec
+from jaxcache.kv.layer import STATIC, pytree
+from jaxcache.kv.masks import Mask, visible
+from jaxcache.kv.products import product
 
 # The score of a hidden key. It is finite so that a query that sees nothing gives no NaN.
 _HIDDEN = -1e30
 
 _CPU_BLOCK = 256
 _ACCELERATOR_SCORES = 1 << 19  # per row and head, in one block
+# A GPU waits for its host at each round of a loop whose length is data, for about as long as it
+# takes to read this much.
+_ACCELERATOR_BYTES = 32 << 20
 
-Product = Callable[[jax.Array, jax.Array], jax.Array]
+
+class Source(Protocol):
+    """Keys and values, encoded, that can be read a block of slots at a time. It is a pytree."""
+
+    @property
+    def slots(self) -> Any: ...
+
+    @property
+    def grain(self) -> int:
+        """A block's size is a multiple of this."""
+
+    @property
+    def bounds(self) -> tuple[jax.Array, jax.Array] | None:
+        """The slots outside which nothing is seen, if that is worth knowing."""
+
+    def block(self, number: Any, size: int) -> tuple[Any, Any, jax.Array]:
+        """Keys and values as `[batch, heads, size, *]`, and their positions, -1 for none."""
 
 
-class Keys(NamedTuple):
-    """What is attended to."""
+class Rows(NamedTuple):
+    """A `Source` in which each row's slots lie side by side."""
 
-    keys: jax.Array  # [batch, kv_heads, slots, dim]
-    values: jax.Array  # [batch, kv_heads, dim, slots]
+    keys: Any  # [batch, heads, slots, *]
+    values: Any
     positions: jax.Array  # [batch, slots]
-    dtype: Any  # of the keys and values once decoded
-    cached: bool  # whether the last slots are likely to be empty
+    bounds: tuple[jax.Array, jax.Array] | None = None
+
+    @classmethod
+    def of_tokens(cls, k: Any, v: Any, positions: jax.Array) -> "Rows":
+        """From `[batch, tokens, heads, *]`."""
+        k, v = jax.tree.map(lambda x: x.swapaxes(1, 2), (k, v))
+        return cls(k, v, positions)
+
+    @property
+    def slots(self) -> Any:
+        return self.positions.shape[1]
+
+    @property
+    def grain(self) -> int:
+        return 1
+
+    def block(self, number: Any, size: int) -> tuple[Any, Any, jax.Array]:
+        # The last block may overlap the one before: the slots that it repeats are hidden.
+        first = jnp.minimum(number * size, self.slots - size)
+        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=size)
+        held = cut(self.positions, axis=1)
+        if self.slots % size != 0:
+            held = jnp.where(first + jnp.arange(size) >= number * size, held, -1)
+        k, v = jax.tree.map(functools.partial(cut, axis=2), (self.keys, self.values))
+        return k, v, held
+
+    def padded(self, count: int) -> "Rows":
+        widths = (0, 0), (0, 0), (0, count), (0, 0)
+        k, v = jax.tree.map(lambda x: jnp.pad(x, widths), (self.keys, self.values))
+        return Rows(k, v, jnp.pad(self.positions, ((0, 0), (0, count)), constant_values=-1))
 
 
 class _Sums(NamedTuple):
@@ -38,80 +87,117 @@ class _Sums(NamedTuple):
     value: jax.Array
 
 
-def attention(
-    q: jax.Array, positions: jax.Array, keys: Keys, mask: Mask, scale: float, soft_cap: float | None
-) -> jax.Array:
-    batch, tokens, heads, dim = q.shape
-    _, kv_heads, slots, _ = keys.keys.shape
+@pytree
+class Attention:
+    """Queries, and how they attend. Calling it with sources gives the output."""
+
+    q: jax.Array  # [batch, tokens, heads, dim], rotated as the codec's keys are
+    positions: jax.Array
+    mask: Mask
+    scale: float = dataclasses.field(metadata=STATIC)
+    soft_cap: float | None = dataclasses.field(metadata=STATIC)
+    codec: Codec = dataclasses.field(metadata=STATIC)
+    is_latent: bool = dataclasses.field(
+        metadata=STATIC
+    )  # whether a key is its value, followed by what is stored as its key
+
+    def __call__(self, *sources: Source) -> jax.Array:
+        """`[batch, tokens, heads, value_dim]`, in fp32 or wider."""
+        if all(source.bounds is None for source in sources):
+            return _attend(self, sources, skips=False)
+        return _attend_skipping(self, sources)
+
+    def rows(self, index: jax.Array) -> "Attention":
+        return dataclasses.replace(self, q=self.q[index], positions=self.positions[index])
+
+
+@jax.custom_jvp
+def _attend_skipping(attention: Attention, sources: tuple[Source, ...]) -> jax.Array:
+    return _attend(attention, sources, skips=True)
+
+
+@_attend_skipping.defjvp
+def _without_skipping(primals: Any, tangents: Any) -> Any:
+    """JAX cannot go backwards through a loop whose length is data."""
+    return jax.jvp(functools.partial(_attend, skips=False), primals, tangents)
+
+
+def _attend(attention: Attention, sources: tuple[Source, ...], *, skips: bool) -> jax.Array:
+    batch, tokens, heads, dim = attention.q.shape
+    first = jax.eval_shape(lambda: sources[0].block(0, sources[0].grain))
+    kv_heads, _, value_dim = jax.eval_shape(attention.codec.decode, first[1]).shape[1:]
     group = heads // kv_heads
     # The heads that share a key head become more rows of one product, so keys are not repeated.
-    rows = q.reshape(batch, tokens, kv_heads, group, dim).transpose(0, 2, 3, 1, 4)
+    rows = attention.q.reshape(batch, tokens, kv_heads, group, dim).transpose(0, 2, 3, 1, 4)
     rows = rows.reshape(batch, kv_heads, group * tokens, dim)
-    queries = jnp.tile(positions, (1, group))[:, None, :, None]
+    queries = jnp.tile(attention.positions, (1, group))
+    wide = jnp.promote_types(rows.dtype, jnp.float32)
 
-    def visible(query: jax.Array, key: jax.Array) -> jax.Array:
-        return mask(query, key) & (query >= 0) & (key >= 0)
-
-    def add_block(i: Any, sums: _Sums, *, size: int, product: Product) -> _Sums:
-        # The last block may overlap the one before: the slots that it repeats are hidden.
-        first = jnp.minimum(i * size, slots - size)
-        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=size)
-        held = cut(keys.positions, axis=1)
-        if slots % size:
-            held = jnp.where(first + jnp.arange(size) >= i * size, held, -1)
-        held = held[:, None, None, :]
-        k = cut(keys.keys, axis=2)
+    def add_block(source: Source, size: int, is_on_cpu: bool, number: Any, sums: _Sums) -> _Sums:
+        k, v, held = source.block(number, size)
         # An empty slot may hold anything, and zero times NaN is NaN.
-        v = jnp.where(held >= 0, cut(keys.values, axis=3), 0)
-        scores = product(rows, bits.decode(k, keys.dtype)) * scale
-        if soft_cap is not None:
-            scores = soft_cap * jnp.tanh(scores / soft_cap)
-        scores = jnp.where(visible(queries, held), scores, _HIDDEN)
+        is_held = (held >= 0)[:, None, :, None]
+        k, v = attention.codec.decode(k), attention.codec.decode(v)
+        k = k if skips else jnp.where(is_held, k, 0)
+        is_thin = is_on_cpu and tokens == 1
+        k, v = (x.astype(wide if is_thin else attention.codec.dtype) for x in (k, v))
+        v = jnp.where(is_held, v, 0)
+        score = _fused if is_thin else functools.partial(product, "bhmd,bhnd->bhmn")
+        if attention.is_latent:
+            scores = score(rows[..., :value_dim], v) + score(rows[..., value_dim:], k)
+        else:
+            scores = score(rows, k)
+        scores *= attention.scale
+        if attention.soft_cap is not None:
+            scores = attention.soft_cap * jnp.tanh(scores / attention.soft_cap)
+        scores = jnp.where(visible(attention.mask, queries, held)[:, None], scores, _HIDDEN)
         top = lax.stop_gradient(jnp.maximum(sums.top, scores.max(axis=-1, keepdims=True)))
         weights, decay = jnp.exp(scores - top), jnp.exp(sums.top - top)
-        return _Sums(
+        new = _Sums(
             top,
             sums.weight * decay + weights.sum(axis=-1, keepdims=True),
-            sums.value * decay + product(weights, bits.decode(v, keys.dtype)),
+            sums.value * decay + product("bhmn,bhnd->bhmd", weights, v),
         )
+        return jax.tree.map(lambda x: x.astype(wide), new)
 
-    def sweep(size: int, product: Product, *, skip_unseen: bool) -> jax.Array:
-        size = min(size, slots)
-        step = functools.partial(add_block, size=size, product=product)
-        column = jnp.zeros((*rows.shape[:3], 1), jnp.promote_types(q.dtype, jnp.float32))
+    def sweep(is_on_cpu: bool) -> jax.Array:
+        column = jnp.zeros((*rows.shape[:3], 1), wide)
         # The floor lies above _HIDDEN, so hidden keys weigh nothing even before any is seen.
-        sums = _Sums(column + _HIDDEN / 2, column, jnp.zeros(rows.shape, column.dtype))
-        if size == slots:
-            sums = step(0, sums)
-        else:
-            end: Any = slots
-            if skip_unseen:
-                seen = visible(positions[:, :, None], keys.positions[:, None, :])
-                end = jnp.where(seen, jnp.arange(1, slots + 1), 0).max()
-            sums = lax.fori_loop(0, -(-end // size), jax.checkpoint(step, prevent_cse=False), sums)
-        return (sums.value / jnp.where(sums.weight == 0, 1, sums.weight)).astype(q.dtype)
+        sums = _Sums(column + _HIDDEN / 2, column, jnp.zeros((*rows.shape[:3], value_dim), wide))
+        for source in sources:
+            if not isinstance(source.slots, int):  # symbolic, so perhaps less than a block
+                source, size = source.padded(_CPU_BLOCK), _CPU_BLOCK  # type: ignore[attr-defined]
+            else:
+                slot_bytes = batch * kv_heads * (dim + value_dim) * attention.codec.dtype.itemsize
+                size = _block_size(source, tokens, slot_bytes, is_on_cpu)
+            add = functools.partial(add_block, source, size, is_on_cpu)
+            start, stop = source.bounds if skips and source.bounds else (0, source.slots)
+            if size == source.slots:
+                sums = add(0, sums)
+            else:
+                forgetful = jax.checkpoint(add, prevent_cse=False)
+                sums = lax.fori_loop(start // size, -(-stop // size), forgetful, sums)
+        return sums.value / jnp.where(sums.weight == 0, 1, sums.weight)
 
-    # With two blocks or more there is a loop, which keeps XLA from fusing the making of the queries
-    # into the product, where it would be repeated for every key.
-    cpu_block = min(_CPU_BLOCK, -(-slots // 2)) if keys.cached else _CPU_BLOCK
-    out = lax.platform_dependent(
-        cpu=lambda: sweep(cpu_block, _fused if tokens == 1 else _dot, skip_unseen=keys.cached),
-        # A loop whose length is data makes an accelerator wait for its host at every round.
-        default=lambda: sweep(max(_ACCELERATOR_SCORES // tokens, 128), _dot, skip_unseen=False),
-    )
-    out = out.reshape(batch, kv_heads, group, tokens, dim).transpose(0, 3, 1, 2, 4)
-    return out.reshape(q.shape)
+    out = lax.platform_dependent(cpu=lambda: sweep(True), default=lambda: sweep(False))
+    out = out.reshape(batch, kv_heads, group, tokens, value_dim).transpose(0, 3, 1, 2, 4)
+    return out.reshape(batch, tokens, heads, value_dim)
 
 
-def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
-    wide = jnp.promote_types(y.dtype, jnp.float32)
-    precision = lax.Precision.HIGHEST if y.dtype == wide else None
-    return jnp.einsum(
-        "bhmk,bhnk->bhmn", x.astype(y.dtype), y, precision=precision, preferred_element_type=wide
-    )
+def _block_size(source: Source, tokens: Any, slot_bytes: Any, is_on_cpu: bool) -> int:
+    slots, size = source.slots, _CPU_BLOCK
+    if is_on_cpu and source.bounds is not None:
+        if tokens == 1 and isinstance(slot_bytes, int):  # Fewer rounds, while a block stays cached.
+            size = max(size, min(slots // 16, (1 << 20) // slot_bytes) // size * size)
+        # With two blocks or more there is a loop, which keeps XLA from fusing the making of the
+        # queries into the product, where it would be repeated for every key.
+        size = min(size, -(-slots // 2))
+    elif not is_on_cpu and isinstance(tokens, int) and isinstance(slot_bytes, int):
+        most = min(_ACCELERATOR_SCORES // tokens, _ACCELERATOR_BYTES // slot_bytes)
+        size = max(most // 128 * 128, 128)
+    return min(-(-size // source.grain) * source.grain, slots)
 
 
 def _fused(x: jax.Array, y: jax.Array) -> jax.Array:
-    """`_dot` for a few rows: one pass that reads the cache where it lies, with no repacking."""
-    wide = jnp.promote_types(y.dtype, jnp.float32)
-    return (x.astype(wide)[:, :, :, None] * y.astype(wide)[:, :, None]).sum(axis=-1)
+    """A product for a few rows: one pass that reads the cache where it lies, with no repacking."""
+    return (x.astype(y.dtype)[:, :, :, None] * y[:, :, None]).sum(axis=-1)

@@ -1,72 +1,134 @@
-"""The cache that keeps every token."""
+"""The caches that keep position `p` in slot `p`: of a fixed size, growing, or filled once."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Literal, Self, final
 
 import jax
 import jax.numpy as jnp
 
-from jaxcache.kv import bits
+from jaxcache.kv.blockwise import Attention, Rows
+from jaxcache.kv.faults import Fault, noted
+from jaxcache.kv.layer import (
+    DROP,
+    STATIC,
+    AttentionLayer,
+    Kind,
+    Sizes,
+    check_sizes,
+    on_device,
+    pytree,
+)
+from jaxcache.kv.steps import Step
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class FullLayer:
-    """One layer's keys and values. The token at position `p` lies in slot `p`.
+class RowLayer(AttentionLayer):
+    """Each row has its own slots: keys and values are `[batch, kv_heads, slots, *]`."""
 
-    Each is laid out so that its product in a decoding step sums along the last axis.
-    """
-
-    keys: jax.Array  # [batch, kv_heads, slots, head_dim], see `bits`
-    values: jax.Array  # [batch, kv_heads, head_dim, slots], see `bits`
     positions: jax.Array  # [batch, slots], -1 where empty
-    overflowed: jax.Array  # [batch]: a token did not fit
-    dtype: Any = dataclasses.field(metadata={"static": True})
 
     @property
     def capacity(self) -> int:
         return self.positions.shape[1]
 
-    def write(self, k: jax.Array, v: jax.Array, positions: jax.Array) -> Self:
-        """The layer with `k` and `v`, `[batch, tokens, kv_heads, head_dim]`, at `positions`."""
-        batch, heads, _, dim = self.keys.shape
-        if (k.shape[0], *k.shape[2:]) != (batch, heads, dim):
-            raise ValueError(
-                f"keys of shape {k.shape} do not suit a cache of batch={batch}, "
-                f"kv_heads={heads}, head_dim={dim}"
-            )
-        rows = jnp.arange(batch)[:, None]
+    def cropped(self, lengths: jax.Array) -> Self:
+        positions = jnp.where(self.positions < lengths[:, None], self.positions, -1)
+        return self.replace(positions=positions, lengths=lengths)
 
-        def put(array: jax.Array, new: jax.Array, *between: slice) -> jax.Array:
-            # Padding, at -1, and tokens past the end are both out of range.
-            slots = array.at[rows, *between, positions]
-            return slots.set(new, mode="drop", wrap_negative_indices=False)
+    def emptied(self, rows: jax.Array) -> Self:
+        positions = jnp.where(rows[:, None], -1, self.positions)
+        return self._started_again(rows).replace(positions=positions)
 
-        k, v = (bits.encode(x.astype(self.dtype), self.keys.dtype) for x in (k, v))
-        return dataclasses.replace(
-            self,
-            keys=put(self.keys, k, slice(None)),
-            values=put(self.values, v, slice(None), slice(None)),
-            positions=put(self.positions, positions),
-            overflowed=self.overflowed | (positions >= self.capacity).any(axis=1),
+    @final
+    def written(self, k: Any, v: Any, step: Step, slots: jax.Array) -> Self:
+        """A token whose slot is -1, or past the end, is dropped."""
+        rows = jnp.arange(slots.shape[0])[:, None]
+        layer = self.with_entries(lambda old, new: old.at[rows, :, slots].set(new, **DROP), (k, v))
+        return layer.replace(
+            positions=self.positions.at[rows, slots].set(step.positions, **DROP),
+            lengths=jnp.maximum(self.lengths, step.lengths),
         )
 
 
+@final
+@pytree
+class FullLayer(RowLayer):
+    role: Literal["fixed", "growing", "cross"] = dataclasses.field(metadata=STATIC)
+
+    @property
+    def is_static(self) -> bool:
+        return self.role != "growing"
+
+    @property
+    def is_cross(self) -> bool:
+        return self.role == "cross"
+
+    def cropped(self, lengths: jax.Array) -> Self:
+        return self if self.is_cross else RowLayer.cropped(self, lengths)
+
+    def grown(self, length: int) -> Self:
+        """Doubled until it has `length` slots, if it grows."""
+        if self.is_static or length <= self.capacity:
+            return self
+        more = (self.capacity << ((length - 1) // self.capacity).bit_length()) - self.capacity
+        widths = (0, 0), (0, 0), (0, more), (0, 0)
+        layer = self.with_entries(lambda x: jnp.pad(on_device(x), widths))
+        return layer.replace(positions=jnp.pad(self.positions, widths[1:3], constant_values=-1))
+
+    def attend(self, attention: Attention, k: Any, v: Any, step: Step) -> tuple[jax.Array, Self]:
+        is_asking = attention.positions.max(axis=1) >= 0
+        if k is None:
+            unfilled = is_asking & (self.lengths == 0)
+            layer = self.replace(faults=noted(self.faults, Fault.UNFILLED, unfilled))
+        else:
+            layer = self.emptied(jnp.ones_like(is_asking)) if self.is_cross else self
+            layer = layer.written(k, v, step, step.positions)
+            overflows = step.lengths > self.capacity
+            layer = layer.replace(faults=noted(layer.faults, Fault.OVERFLOW, overflows))
+        bounds = seen_range(attention, layer.lengths, self.capacity)
+        return attention(Rows(layer.keys, layer.values, layer.positions, bounds)), layer
+
+
+def seen_range(attention: Attention, lengths: jax.Array, slots: int) -> tuple[jax.Array, jax.Array]:
+    """The least position that any query sees, and one past the greatest."""
+    positions, mask = attention.positions, attention.mask
+    start = jnp.where(positions >= 0, mask.earliest(positions), slots).min()
+    stops = jnp.minimum(lengths[:, None], positions + 1) if mask.is_causal else lengths[:, None]
+    return start, jnp.minimum(jnp.where(positions >= 0, stops, 0).max(), slots)
+
+
+def row_fields(sizes: Sizes, slots: int) -> dict[str, Any]:
+    positions = jnp.full((sizes.batch, slots), -1, jnp.int32)
+    return sizes.fields(sizes.batch, sizes.heads, slots) | {"positions": positions}
+
+
+@final
 @dataclasses.dataclass(frozen=True)
-class Full:
-    """The kind of cache that has a slot for every position up to `max_length`."""
+class Full(Kind):
+    """A slot for every position up to `max_length`."""
 
-    def init(
-        self, batch: int, max_length: int, kv_heads: int, head_dim: int, dtype: Any = jnp.bfloat16
-    ) -> FullLayer:
-        """An empty layer."""
-        if min(batch, max_length, kv_heads, head_dim) < 1:
-            raise ValueError("a cache's batch, max_length, kv_heads and head_dim must be positive")
-        storage = bits.storage_dtype(dtype)
-        return FullLayer(
-            keys=jnp.zeros((batch, kv_heads, max_length, head_dim), storage),
-            values=jnp.zeros((batch, kv_heads, head_dim, max_length), storage),
-            positions=jnp.full((batch, max_length), -1, jnp.int32),
-            overflowed=jnp.zeros(batch, bool),
-            dtype=jnp.dtype(dtype),
-        )
+    def build(self, sizes: Sizes) -> FullLayer:
+        return FullLayer(**row_fields(sizes, sizes.max_length), role="fixed")
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Growing(Kind):
+    """Starts with `initial` slots, or `max_length` if that is less. `kv.reserve` doubles them."""
+
+    initial: int = 128
+
+    def __post_init__(self) -> None:
+        check_sizes(1, initial=self.initial)
+
+    def build(self, sizes: Sizes) -> FullLayer:
+        return FullLayer(**row_fields(sizes, min(self.initial, sizes.max_length)), role="growing")
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Cross(Kind):
+    """An encoder's `max_length` keys: `attend` replaces them if given any, and else reads them."""
+
+    def build(self, sizes: Sizes) -> FullLayer:
+        return FullLayer(**row_fields(sizes, sizes.max_length), role="cross")

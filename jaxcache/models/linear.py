@@ -6,29 +6,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxcache.kv.products import product
+
 _FEW_ROWS = 64
 
 
 def project(x: jax.Array, weight: jax.Array) -> jax.Array:
     """`x @ weight.T` for a `[out, in]` weight, summed and returned in fp32 or wider."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    out = lax.platform_dependent(rows, weight, cpu=_on_cpu, default=_plain)
+    out = lax.platform_dependent(rows, weight, cpu=_on_cpu, default=_dot)
     return out.reshape(*x.shape[:-1], weight.shape[0])
 
 
-def _plain(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return _dot(x.astype(weight.dtype), weight)
-
-
 def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
-    wide = jnp.promote_types(y.dtype, jnp.float32)
-    # By default accelerators round fp32 operands to fewer bits; PyTorch does not.
-    precision = lax.Precision.HIGHEST if y.dtype == wide else None
-    return jnp.einsum("...k,nk->...n", x, y, precision=precision, preferred_element_type=wide)
+    return product("...k,nk->...n", x, y)
 
 
 def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
-    rows, (outputs, inputs) = len(x), weight.shape
+    rows, (outputs, inputs) = x.shape[0], weight.shape
     is_narrow = weight.dtype.itemsize == 2
     if rows == 1 and is_narrow:
         # XLA has no 16-bit matrix-vector product: `dot` would first widen the whole matrix.
@@ -38,7 +33,7 @@ def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
         return (weight @ x[0])[None]
     # XLA repacks a dot's right operand on every call, and shares work between threads mostly by
     # the rows of its left one. For few rows it then pays to put the matrix on the left.
-    if rows <= _FEW_ROWS and (inputs > outputs or not is_narrow):
+    if isinstance(rows, int) and rows <= _FEW_ROWS and (inputs > outputs or not is_narrow):
         # The barrier keeps XLA from folding the transpose back into the dot.
         return lax.optimization_barrier(_dot(weight, x)).T
     return _dot(x, weight)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from jaxcache.graph import ops
 from jaxcache.graph.control import is_control_flow, split_operands
 from jaxcache.graph.graph import Atom, Graph, Node, aval_of, copy_node, like, nbytes, variables
 from jaxcache.graph.order import delay_preparation
+from jaxcache.graph.patches import Patch, as_patch
 from jaxcache.graph.rows import as_row_read
 from jaxcache.graph.slicing import Assembly
 from jaxcache.memory.stored import Tier
@@ -21,6 +23,7 @@ from jaxcache.streaming.schedule import Fetch, Schedule, Stage, Store
 # A rewritten graph's `stage_bytes` is one block. A stage has room for a block of a weight and of
 # its two moments, and its products make no more than that.
 _BLOCKS_PER_STAGE = 3
+_ALONE_BYTES = 1 << 20
 
 
 class Grain(NamedTuple):
@@ -62,9 +65,14 @@ def cut(
     stored = {source for source, _ in spills.values()}
     stored.update(*(variables(own) for out, own in wanted if out.is_stored))
     in_place = {v for out, own in wanted if out.into and not out.is_stored for v in variables(own)}
+    patches = {} if rewriting else _patches(graph, wanted)
+    stored.difference_update(node.outputs[0] for node in patches)
     cutter = _Cutter(frozenset((*offloaded, *spills)), stored, in_place, grain, rewriting)
     for node in graph.nodes:
-        cutter.add(node)
+        if node in patches:
+            cutter.add_patched(node, patches[node])
+        else:
+            cutter.add(node)
     results = [cutter.deliver(output, own) for output, own in wanted]
     stages = _link(cutter, variables(results), lag=bool(rewriting and grain.stage_bytes))
     return Schedule(
@@ -77,6 +85,20 @@ def with_atoms(outputs: Sequence[Output], graph: Graph) -> list[tuple[Output, li
     atoms = iter(graph.outputs)
     counts = (len(output.assembly.starts) if output.assembly else 1 for output in outputs)
     return [(out, list(itertools.islice(atoms, n))) for out, n in zip(outputs, counts, strict=True)]
+
+
+def _patches(graph: Graph, wanted: list[tuple[Output, list[Atom]]]) -> dict[Node, Patch]:
+    """The updates that are a donated host array's last use, and make the output in its place."""
+    counts = Counter(map(id, graph.outputs))
+    pairs = {(out.into, own[0]) for out, own in wanted if out.into and out.tier == "host"}
+    last_use = {var: node for node in graph.nodes for var in node.reads} if pairs else {}
+    updates = (
+        node
+        for old, new in pairs
+        if (node := last_use.get(old)) and node.op in ops.UPDATES
+        if (node.inputs[0], node.outputs[0]) == (old, new) and counts[id(new)] == 1
+    )
+    return {node: patch for node in updates if (patch := as_patch(node))}
 
 
 class _Cutter:
@@ -97,6 +119,7 @@ class _Cutter:
         self._grain = grain
         self._maker: dict[Var, Draft] = {}
         self._delivered: set[Var] = set()
+        self._patched: dict[Var, Var] = {}
         self._reads: dict[Var, list[tuple[int, range | None]]] | None = None
         for away, (source, tier) in self.spills.items():
             self.stores[source] = [Store(source, away, tier)]
@@ -120,6 +143,20 @@ class _Cutter:
         else:
             self._append([node], [Fetch(var, var) for var in away])
 
+    def add_patched(self, node: Node, patch: Patch) -> None:
+        """Only what `node` changes goes back to the host, as a cache's new slots do."""
+        old, new = variables([node.inputs[0], node.outputs[0]])
+        # The update is a copy of what is fetched, so each one in a stage takes twice its size.
+        if nbytes(old) >= _ALONE_BYTES and old not in self.drafts[-1].fetches:
+            self._open([])
+        self._patched[new] = old
+        self.stores[patch.blocks], self.stores[patch.corners] = (
+            [Store(patch.blocks, old, "host", patch.corners)],
+            [],
+        )
+        fetches = [Fetch(var, var) for var in node.reads if var in self.offloaded]
+        self._append([node, *patch.nodes], fetches)
+
     def deliver(self, output: Output, atoms: list[Atom]) -> Atom:
         """What stands for an output, in its tier and in a buffer that no other output has."""
         tier, assembly, into = output
@@ -134,6 +171,8 @@ class _Cutter:
                 self.stores.setdefault(block, []).append(Store(block, target, tier, start))
             return target
         (atom,) = atoms
+        if isinstance(atom, Var) and atom in self._patched:
+            return self._patched[atom]
         if tier == "device":
             is_free = isinstance(atom, Var) and atom not in self._delivered
             var = atom if is_free and atom not in self.offloaded else self._copied(atom)

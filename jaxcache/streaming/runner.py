@@ -1,6 +1,7 @@
 """The walk through a schedule that both runners share: what is fetched when, and control flow."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from jaxcache.streaming.costs import Window
 from jaxcache.streaming.schedule import Schedule, Stage, Store
 
 Values = dict[Var, Any]
+
+_UNROLLED_BLOCKS = 4
 
 
 class Row(NamedTuple):
@@ -130,9 +133,13 @@ class Runner(abc.ABC):
                 if store.target in stage.operands:
                     reading = look_up(values, stage.graph.outputs)
                 old = values.get(store.target)
-                values[store.target] = self.store(store, values[store.source], old, reading)
+                if isinstance(store.start, Var):  # only ever under jit
+                    new = write_blocks(old, values[store.source], values[store.start])
+                else:
+                    new = self.store(store, values[store.source], old, reading)
+                values[store.target] = new
                 made.append(store.target)
-                del old, reading
+                del old, new, reading
             for var in stage.dead:
                 del values[var]
             recent = [var for var in dict.fromkeys(made) if var in values]
@@ -207,6 +214,28 @@ def bring(request: Request, shape: tuple[int, ...]) -> jax.Array:
 def write_rows(target: Any, rows: Any, start: Any) -> Any:
     starts = [jnp.int32(start), *[jnp.int32(0)] * (target.ndim - 1)]
     return lax.dynamic_update_slice(target, rows, starts, allow_negative_indices=False)
+
+
+def write_blocks(target: Any, blocks: jax.Array, corners: jax.Array) -> Any:
+    """Writes a `Patch` into a host array. XLA cannot scatter there, but it can copy one slice."""
+
+    def write(i: Any, target: Any) -> Any:
+        block = jax.device_put(blocks[i], jax.memory.Space.Host)
+        return lax.dynamic_update_slice(
+            target, block, list(corners[i]), allow_negative_indices=False
+        )
+
+    target = on_host(target)
+    # A loop would have to end before the next stage's copies could start.
+    if len(blocks) <= _UNROLLED_BLOCKS:
+        return functools.reduce(lambda target, i: write(i, target), range(len(blocks)), target)
+    return lax.fori_loop(0, len(blocks), write, target)
+
+
+def on_host(array: Any) -> Any:
+    """The type of an abstract host argument says that it is on the device."""
+    is_there = jax.typeof(array).memory_space == jax.memory.Space.Host
+    return array if is_there else jax.device_put(array, jax.memory.Space.Host)
 
 
 def shapes(stage: Stage) -> list[tuple[int, ...]]:

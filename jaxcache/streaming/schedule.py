@@ -23,13 +23,14 @@ class Fetch(NamedTuple):
 class Store(NamedTuple):
     """Puts `source` in `tier` as `target` or, given a `start`, as those rows of `target`.
 
-    If such a target is an input, it is written in place.
+    If such a target is an input, it is written in place. If `start` is a variable, the two are the
+    blocks and corners of a `Patch`.
     """
 
     source: Var
     target: Var
     tier: Tier
-    start: int | None = None
+    start: int | Var | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

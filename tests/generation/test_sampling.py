@@ -23,7 +23,7 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p):
 def test_draws_follow_the_tempered_distribution():
     probabilities = np.array([0.5, 0.3, 0.15, 0.05])
     logits = np.tile(np.log(probabilities, dtype=np.float32), (20_000, 1))
-    tokens = Sampler.of(2, 3, None, 0)(logits, np.zeros(20_000, np.int32))
+    tokens = Sampler.of(2, 3, None, 0)(logits, np.zeros(20_000, np.int32))[:, 0]
     expected = np.sqrt(probabilities) * [1, 1, 1, 0]
     np.testing.assert_allclose(
         np.bincount(tokens, minlength=4) / 20_000, expected / expected.sum(), atol=0.015
@@ -32,7 +32,7 @@ def test_draws_follow_the_tempered_distribution():
 
 def test_greedy_takes_the_first_of_equals_and_flags_what_is_not_finite():
     logits = np.array([[1, 3, 3], [1, np.nan, 2], [-np.inf] * 3, [-np.inf, -np.inf, 0]], np.float32)
-    assert jax.jit(Sampler())(logits, np.zeros(4, np.int32)).tolist() == [1, -1, -1, 2]
+    assert jax.jit(Sampler())(logits, np.zeros(4, np.int32))[:, 0].tolist() == [1, -1, -1, 2]
 
 
 @pytest.mark.parametrize(

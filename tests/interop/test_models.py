@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import interop
 import jaxcache as jc
-from interop.llama_config import llama_config
+from interop.configs.decoders import decoder_config
 from tests import llamas
 
 SCALING = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -28,6 +28,7 @@ SCALING = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_
         },
         {"rope_theta": 500000, "rope_scaling": None},
         {"rope_theta": 1e5, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 3e4}},
         {
             "max_position_embeddings": 131072,
@@ -37,20 +38,19 @@ SCALING = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_
 )
 def test_settings_and_their_defaults_are_transformers_own(given):
     ours, theirs = (
-        llama_config(given, "float32"),
+        decoder_config(given, "float32"),
         transformers.LlamaConfig(**json.loads(json.dumps(given))),
     )
     names = {
         "vocab_size": "vocab_size",
         "width": "hidden_size",
         "mlp_width": "intermediate_size",
-        "layers": "num_hidden_layers",
         "heads": "num_attention_heads",
         "kv_heads": "num_key_value_heads",
         "head_dim": "head_dim",
         "norm_eps": "rms_norm_eps",
         "activation": "hidden_act",
-        "attention_bias": "attention_bias",
+        "qkv_bias": "attention_bias",
         "mlp_bias": "mlp_bias",
         "tied_embeddings": "tie_word_embeddings",
     }
@@ -74,7 +74,7 @@ def edit(path, **changes):
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type='dynamic'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "without factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 3}, "a multiple of the key-value heads"),

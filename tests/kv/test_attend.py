@@ -99,6 +99,12 @@ def test_nan_in_empty_slots_is_never_seen(tokens):
     np.testing.assert_allclose(
         kv.attend(layer, *args, positions)[0], reference(*args, positions), atol=1e-5
     )
+    cached, plain = (
+        jax.grad(lambda a, own=own: jnp.sin(kv.attend(own, *a, positions)[0]).sum())(args)
+        for own in (layer, None)
+    )
+    for actual, expected in zip(cached, plain, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 def test_one_token_past_capacity():
@@ -129,6 +135,9 @@ def test_a_16_bit_cache_is_updated_in_place():
 
     layer = kv.Full().init(2, 16384, KV_HEADS, DIM)
     assert scratch(kv.attend, layer, *inputs(2, 1), left_padded(1, 0, 0)) < layer.keys.nbytes / 2
-    if jax.__version_info__ < (0, 11):  # `kv.bits` can go when the oldest jax passes without it
+    if jax.__version_info__ < (
+        0,
+        11,
+    ):  # `Plain.as_bits` can go when the oldest jax passes without it
         plain = jnp.zeros((64, 16384), jnp.bfloat16)
         assert scratch(lambda x, i: x.at[i].set(1), plain, jnp.arange(2)) > plain.nbytes
