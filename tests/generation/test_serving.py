@@ -92,12 +92,12 @@ def test_the_pool_takes_its_share_of_what_is_left(small, pools):
                 small[0],
                 prompts,
                 cache=kv.Paged(),
-                device_memory="8MiB",
+                device_memory="16MiB",
                 free_memory_ratio=ratio,
                 on_ready=iter(()).__next__,
             )
     sizes = [pool.size * page_bytes for pool in pools]
-    assert 2**21 < sizes[0] < 0.8 * 2**23
+    assert 0.4 * 2**24 < sizes[0] < 0.8 * 2**24
     assert sizes[0] == pytest.approx(2 * sizes[1], rel=0.2)
 
 
