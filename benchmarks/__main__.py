@@ -10,7 +10,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 ON_CPU, ON_GPU = (
-    ["values", "checkpoints", "disk", "command", "resident", "training", "finetune", "large_step"],
+    [
+        "values",
+        "checkpoints",
+        "disk",
+        "command",
+        "resident",
+        "caches",
+        "serving",
+        "training",
+        "finetune",
+        "large_step",
+    ],
     ["values", "checkpoints", "stages", "gpu", "training"],
 )
 

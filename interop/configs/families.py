@@ -26,7 +26,9 @@ def _mamba(config: Config, dtype: Any) -> MambaConfig:
     return MambaConfig(
         vocab_size=setting(config, "vocab_size", 50280),
         width=width,
-        inner_width=setting(config, "intermediate_size", int(setting(config, "expand", 2.0) * width)),
+        inner_width=setting(
+            config, "intermediate_size", int(setting(config, "expand", 2.0) * width)
+        ),
         state_size=setting(config, "state_size", 16),
         step_rank=usual_rank if is_auto else setting(config, "time_step_rank", usual_rank),
         conv_width=setting(config, "conv_kernel", 4),

@@ -30,7 +30,7 @@ _CPU_CHUNK = 256  # per row
 
 # With these, XLA compiles "multiply, then sum" into one vectorised pass over a matrix. By default
 # it stores the products first. For one token that pass is the fastest product on CPU.
-_CPU_OPTIONS = {
+CPU_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
@@ -92,7 +92,7 @@ class Session:
             host_memory,
             donate_argnums=1,
             resident_argnums=(1, 2, 3, 4, 5, 6),
-            compiler_options=_CPU_OPTIONS if on_cpu else None,
+            compiler_options=CPU_OPTIONS if on_cpu else None,
         )
         self.init_cache = jax.jit(model.init_cache, static_argnums=(0, 1, 2))
         self.lock = threading.RLock()

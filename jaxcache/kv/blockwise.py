@@ -37,17 +37,23 @@ class Source(Protocol):
     def bounds(self) -> tuple[jax.Array, jax.Array] | None:
         """The slots outside which nothing is seen, if that is worth knowing."""
 
+    @property
+    def is_turned(self) -> bool:
+        """Whether its values have their slots last."""
+
     def block(self, number: Any, size: int) -> tuple[Any, Any, jax.Array]:
         """Keys and values as `[batch, heads, size, *]`, and their positions, -1 for none."""
 
 
-class Rows(NamedTuple):
+@pytree
+class Rows:
     """A `Source` in which each row's slots lie side by side."""
 
     keys: Any  # [batch, heads, slots, *]
     values: Any
     positions: jax.Array  # [batch, slots]
     bounds: tuple[jax.Array, jax.Array] | None = None
+    is_turned: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @classmethod
     def of_tokens(cls, k: Any, v: Any, positions: jax.Array) -> "Rows":
@@ -70,8 +76,8 @@ class Rows(NamedTuple):
         held = cut(self.positions, axis=1)
         if self.slots % size != 0:
             held = jnp.where(first + jnp.arange(size) >= number * size, held, -1)
-        k, v = jax.tree.map(functools.partial(cut, axis=2), (self.keys, self.values))
-        return k, v, held
+        k = jax.tree.map(functools.partial(cut, axis=2), self.keys)
+        return k, jax.tree.map(functools.partial(cut, axis=2 + self.is_turned), self.values), held
 
     def padded(self, count: int) -> "Rows":
         widths = (0, 0), (0, 0), (0, count), (0, 0)
@@ -125,7 +131,8 @@ def _without_skipping(primals: Any, tangents: Any) -> Any:
 def _attend(attention: Attention, sources: tuple[Source, ...], *, skips: bool) -> jax.Array:
     batch, tokens, heads, dim = attention.q.shape
     first = jax.eval_shape(lambda: sources[0].block(0, sources[0].grain))
-    kv_heads, _, value_dim = jax.eval_shape(attention.codec.decode, first[1]).shape[1:]
+    shape = jax.eval_shape(attention.codec.decode, first[1]).shape
+    kv_heads, value_dim = shape[1], shape[3 - sources[0].is_turned]
     group = heads // kv_heads
     # The heads that share a key head become more rows of one product, so keys are not repeated.
     rows = attention.q.reshape(batch, tokens, kv_heads, group, dim).transpose(0, 2, 3, 1, 4)
@@ -141,10 +148,13 @@ def _attend(attention: Attention, sources: tuple[Source, ...], *, skips: bool) -
         k = k if skips else jnp.where(is_held, k, 0)
         is_thin = is_on_cpu and tokens == 1
         k, v = (x.astype(wide if is_thin else attention.codec.dtype) for x in (k, v))
-        v = jnp.where(is_held, v, 0)
-        score = _fused if is_thin else functools.partial(product, "bhmd,bhnd->bhmn")
+        v = jnp.where(is_held.swapaxes(2, 3) if source.is_turned else is_held, v, 0)
+        # For a product along the last axis of both operands, and along the other.
+        score = _fused if is_thin else functools.partial(product, "bhmk,bhnk->bhmn")
+        across = functools.partial(product, "bhmk,bhkn->bhmn")
+        mix, score_values = (score, across) if source.is_turned else (across, score)
         if attention.is_latent:
-            scores = score(rows[..., :value_dim], v) + score(rows[..., value_dim:], k)
+            scores = score_values(rows[..., :value_dim], v) + score(rows[..., value_dim:], k)
         else:
             scores = score(rows, k)
         scores *= attention.scale
@@ -156,7 +166,7 @@ def _attend(attention: Attention, sources: tuple[Source, ...], *, skips: bool) -
         new = _Sums(
             top,
             sums.weight * decay + weights.sum(axis=-1, keepdims=True),
-            sums.value * decay + product("bhmn,bhnd->bhmd", weights, v),
+            sums.value * decay + mix(weights, v),
         )
         return jax.tree.map(lambda x: x.astype(wide), new)
 

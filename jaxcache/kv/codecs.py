@@ -15,17 +15,21 @@ _GROUP = 32  # channels that share a scale at 4 bits
 
 @dataclasses.dataclass(frozen=True)
 class Plain:
-    """With `as_bits`, 16-bit floats are kept as integers.
+    """If it `is_for_cpu`, 16-bit floats are kept as integers.
 
     On CPU, jax 0.10.2 turns a whole bf16 or fp16 array into fp32 and back to scatter into it.
     """
 
     dtype: Any
-    as_bits: bool = False
+    is_for_cpu: bool = False
 
     @classmethod
     def for_storing(cls, dtype: Any) -> "Plain":
-        return cls(dtype, jax.default_backend() == "cpu" and dtype.itemsize == 2)
+        return cls(dtype, jax.default_backend() == "cpu")
+
+    @property
+    def as_bits(self) -> bool:
+        return self.is_for_cpu and self.dtype.itemsize == 2
 
     def encode(self, x: jax.Array) -> jax.Array:
         x = x.astype(self.dtype)
@@ -39,7 +43,7 @@ class Plain:
 
 
 class Codes(NamedTuple):
-    codes: jax.Array  # uint8; at 4 bits, channel i shares a byte with channel i + dim / 2
+    codes: jax.Array  # uint8; at 4 bits, two to a byte
     scales: (
         jax.Array
     )  # bfloat16 bits: for each group of channels, its step, and then its least value
@@ -67,20 +71,27 @@ class Packed:
         codes = jnp.round((x - least) / jnp.where(step > 0, step, 1)).clip(0, top)
         codes = codes.astype(jnp.uint8).reshape(*x.shape[:-2], dim)
         if self.bits == 4:
-            codes = codes[..., : dim // 2] | codes[..., dim // 2 :] << 4
+            codes = codes[..., ::2] | codes[..., 1::2] << 4
         scales = jnp.concatenate([step[..., 0], least[..., 0]], axis=-1).astype(jnp.bfloat16)
         return Codes(codes, lax.bitcast_convert_type(scales, jnp.uint16))
 
     def decode(self, stored: Codes) -> jax.Array:
         """Still rotated, and in fp32."""
-        codes, tokens = stored.codes, stored.codes.shape[:-1]
+        codes = stored.codes
         if self.bits == 4:
-            codes = codes[..., None, :] >> jnp.array([[0], [4]], jnp.uint8) & 15
+            # On CPU, any form that XLA fuses into the product is three times slower.
+            pairs = codes.astype(jnp.uint16)
+            pairs = lax.optimization_barrier((pairs | pairs << 4) & 0x0F0F)
+            shape = *codes.shape[:-1], 2 * codes.shape[-1]
+            codes = lax.bitcast_convert_type(pairs, jnp.uint8).reshape(shape)
         scales = lax.bitcast_convert_type(stored.scales, jnp.bfloat16).astype(jnp.float32)
-        step, least = jnp.split(scales[..., None], 2, axis=-2)
-        dim = stored.codes.shape[-1] * 8 // self.bits
-        groups = codes.reshape(*step.shape[:-1], dim // step.shape[-2]).astype(jnp.float32)
-        return (groups * step + least).reshape(*tokens, dim)
+        groups, dim = scales.shape[-1] // 2, codes.shape[-1]
+        step, least = scales[..., :1], scales[..., groups : groups + 1]
+        for i in range(1, groups):  # A reshape into groups would not be vectorised.
+            is_later = jnp.arange(dim) >= i * dim // groups
+            step = jnp.where(is_later, scales[..., i, None], step)
+            least = jnp.where(is_later, scales[..., groups + i, None], least)
+        return codes.astype(jnp.float32) * step + least
 
     def rotate(self, x: jax.Array) -> jax.Array:
         """It keeps dot products, and is its own inverse."""

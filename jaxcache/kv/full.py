@@ -23,9 +23,13 @@ from jaxcache.kv.steps import Step
 
 @dataclasses.dataclass(frozen=True)
 class RowLayer(AttentionLayer):
-    """Each row has its own slots: keys and values are `[batch, kv_heads, slots, *]`."""
+    """Each row has its own slots: keys and values are `[batch, kv_heads, slots, *]`.
+
+    If it `is_turned`, values have their slots last, which makes their product faster on CPU.
+    """
 
     positions: jax.Array  # [batch, slots], -1 where empty
+    is_turned: bool = dataclasses.field(metadata=STATIC)
 
     @property
     def capacity(self) -> int:
@@ -40,11 +44,20 @@ class RowLayer(AttentionLayer):
         return self._started_again(rows).replace(positions=positions)
 
     @final
+    def source(self, positions: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> Rows:
+        return Rows(self.keys, self.values, positions, bounds, self.is_turned)
+
+    @final
     def written(self, k: Any, v: Any, step: Step, slots: jax.Array) -> Self:
         """A token whose slot is -1, or past the end, is dropped."""
         rows = jnp.arange(slots.shape[0])[:, None]
-        layer = self.with_entries(lambda old, new: old.at[rows, :, slots].set(new, **DROP), (k, v))
-        return layer.replace(
+
+        def put(old: Any, new: Any, *between: slice) -> Any:
+            return jax.tree.map(lambda a, b: a.at[rows, *between, slots].set(b, **DROP), old, new)
+
+        return self.replace(
+            keys=put(self.keys, k, slice(None)),
+            values=put(self.values, v, *[slice(None)] * (1 + self.is_turned)),
             positions=self.positions.at[rows, slots].set(step.positions, **DROP),
             lengths=jnp.maximum(self.lengths, step.lengths),
         )
@@ -71,9 +84,15 @@ class FullLayer(RowLayer):
         if self.is_static or length <= self.capacity:
             return self
         more = (self.capacity << ((length - 1) // self.capacity).bit_length()) - self.capacity
-        widths = (0, 0), (0, 0), (0, more), (0, 0)
-        layer = self.with_entries(lambda x: jnp.pad(on_device(x), widths))
-        return layer.replace(positions=jnp.pad(self.positions, widths[1:3], constant_values=-1))
+
+        def pad(entries: Any, axis: int, value: int = 0) -> Any:
+            widths = [(0, more * (i == axis)) for i in range(jax.tree.leaves(entries)[0].ndim)]
+            return jax.tree.map(
+                lambda x: jnp.pad(on_device(x), widths, constant_values=value), entries
+            )
+
+        keys, values = pad(self.keys, 2), pad(self.values, 2 + self.is_turned)
+        return self.replace(keys=keys, values=values, positions=pad(self.positions, 1, -1))
 
     def attend(self, attention: Attention, k: Any, v: Any, step: Step) -> tuple[jax.Array, Self]:
         is_asking = attention.positions.max(axis=1) >= 0
@@ -86,7 +105,7 @@ class FullLayer(RowLayer):
             overflows = step.lengths > self.capacity
             layer = layer.replace(faults=noted(layer.faults, Fault.OVERFLOW, overflows))
         bounds = seen_range(attention, layer.lengths, self.capacity)
-        return attention(Rows(layer.keys, layer.values, layer.positions, bounds)), layer
+        return attention(layer.source(layer.positions, bounds)), layer
 
 
 def seen_range(attention: Attention, lengths: jax.Array, slots: int) -> tuple[jax.Array, jax.Array]:
@@ -99,7 +118,10 @@ def seen_range(attention: Attention, lengths: jax.Array, slots: int) -> tuple[ja
 
 def row_fields(sizes: Sizes, slots: int) -> dict[str, Any]:
     positions = jnp.full((sizes.batch, slots), -1, jnp.int32)
-    return sizes.fields(sizes.batch, sizes.heads, slots) | {"positions": positions}
+    fields = sizes.fields(sizes.batch, sizes.heads, slots) | {"positions": positions}
+    if is_turned := getattr(fields["codec"], "is_for_cpu", False):
+        fields["values"] = fields["values"].swapaxes(2, 3)
+    return fields | {"is_turned": is_turned}
 
 
 @final

@@ -81,7 +81,7 @@ class Layer(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class AttentionLayer(Layer):
-    """`keys` and `values` are as its codec makes them, with slots on the last axis but one."""
+    """`keys` and `values` are as its codec makes them."""
 
     keys: Any
     values: Any

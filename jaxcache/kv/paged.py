@@ -144,6 +144,10 @@ class _Pages(NamedTuple):
     bounds: tuple[jax.Array, jax.Array]
 
     @property
+    def is_turned(self) -> bool:
+        return False
+
+    @property
     def grain(self) -> int:
         return jax.tree.leaves(self.keys)[0].shape[2]
 

@@ -51,12 +51,12 @@ class RingLayer(RowLayer):
         if not is_single:
             # A chunk may overwrite keys that its first queries see, so it reads before it writes.
             older = jnp.where(self.positions < step.starts[:, None], self.positions, -1)
-            old = Rows(self.keys, self.values, older, self._filled())
+            old = self.source(older, self._filled())
             out = attention(old, Rows.of_tokens(k, v, step.positions))
         slots = jnp.where(step.positions >= floors[:, None], step.positions % size, -1)
         layer = self.written(k, v, step, slots).replace(floors=floors)
         if is_single:
-            out = attention(Rows(layer.keys, layer.values, layer.positions, layer._filled()))
+            out = attention(layer.source(layer.positions, layer._filled()))
 
         lost = (floors if is_single else self.floors)[:, None]
         # Whether a query sees the last key that was lost, or the very first, as sinks are.
