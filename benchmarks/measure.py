@@ -89,4 +89,4 @@ def time_jaxcache(model: jc.Model, prompts: list[list[int]], tokens: int, **budg
 
 
 def ms(seconds: float) -> str:
-    return f"{seconds * 1e3:,.{(seconds < 0.1) + (seconds < 0.002)}f} ms"
+    return f"{seconds * 1e3:,.{int(seconds < 0.1) + int(seconds < 0.002)}f} ms"

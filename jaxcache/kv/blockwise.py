@@ -17,6 +17,7 @@ from jaxcache.kv.products import product
 _HIDDEN = -1e30
 
 _CPU_BLOCK = 256
+_FEW_ROWS = 8
 _ACCELERATOR_SCORES = 1 << 19  # per row and head, in one block
 # A GPU waits for its host at each round of a loop whose length is data, for about as long as it
 # takes to read this much.
@@ -146,7 +147,7 @@ def _attend(attention: Attention, sources: tuple[Source, ...], *, skips: bool) -
         is_held = (held >= 0)[:, None, :, None]
         k, v = attention.codec.decode(k), attention.codec.decode(v)
         k = k if skips else jnp.where(is_held, k, 0)
-        is_thin = is_on_cpu and tokens == 1
+        is_thin = is_on_cpu and tokens == 1 and group <= _FEW_ROWS
         k, v = (x.astype(wide if is_thin else attention.codec.dtype) for x in (k, v))
         v = jnp.where(is_held.swapaxes(2, 3) if source.is_turned else is_held, v, 0)
         # For a product along the last axis of both operands, and along the other.
