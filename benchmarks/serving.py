@@ -43,7 +43,10 @@ def in_batches(model, prompts: list[list[int]], limits: list[int]) -> None:
         model.generate(ids, config, attention_mask=ids > 0)
 
 
-def continuously(model, prompts: list[list[int]], limits: list[int], slots: int) -> None:
+def continuously(
+    model, prompts: list[list[int]], limits: list[int], slots: int, patience: float
+) -> bool:
+    """Returns whether it finished within `patience` seconds."""
     options = {
         "generation_config": transformers.GenerationConfig(eos_token_id=-1, pad_token_id=0),
         "continuous_batching_config": transformers.ContinuousBatchingConfig(
@@ -53,8 +56,12 @@ def continuously(model, prompts: list[list[int]], limits: list[int], slots: int)
     with model.continuous_batching_context_manager(**options) as manager:
         for prompt, limit in zip(prompts, limits, strict=True):
             manager.add_request(prompt, max_new_tokens=limit)
-        results = [manager.get_result(timeout=900) for _ in prompts]
-    assert sum(len(result.generated_tokens) for result in results) == sum(limits)
+        end = time.perf_counter() + patience
+        results = [
+            manager.get_result(timeout=max(end - time.perf_counter(), 0.01)) for _ in prompts
+        ]
+        manager.stop(block=True, hard_stop=True)
+    return all(result is not None and not result.error for result in results)
 
 
 def run() -> Iterator[Result]:
@@ -82,11 +89,13 @@ def run() -> Iterator[Result]:
     yield Result("Unfilled slots in the pages in use", f"{waste:.1%}", "", 0.04 / waste, 1)
 
     theirs = peer.load(MODEL, "bfloat16")
-    peers = {
-        "batched `generate`": lambda: in_batches(theirs, prompts, limits),
-        "continuous batching": lambda: continuously(theirs, prompts, limits, slots),
-    }
-    for name, serve in peers.items():
-        seconds = timed(serve)
-        work = f"64 requests in {slots:,} slots"
-        yield Result(work, f"{ours:.1f} s", f"{seconds:.1f} s ({name})", seconds / ours, 2)
+    work, seconds = (
+        f"64 requests in {slots:,} slots",
+        timed(lambda: in_batches(theirs, prompts, limits)),
+    )
+    yield Result(work, f"{ours:.1f} s", f"{seconds:.1f} s (batched `generate`)", seconds / ours, 2)
+    started, patience = time.perf_counter(), 3 * ours
+    is_done = continuously(theirs, prompts, limits, slots, patience)
+    seconds = min(time.perf_counter() - started, patience)
+    taken = f"{seconds:.1f} s" if is_done else f"not done after {seconds:.0f} s"
+    yield Result(work, f"{ours:.1f} s", f"{taken} (continuous batching)", seconds / ours, 2)

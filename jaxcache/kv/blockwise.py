@@ -200,6 +200,8 @@ def _block_size(source: Source, tokens: Any, slot_bytes: Any, is_on_cpu: bool) -
     if is_on_cpu and source.bounds is not None:
         if tokens == 1 and isinstance(slot_bytes, int):  # Fewer rounds, while a block stays cached.
             size = max(size, min(slots // 16, (1 << 20) // slot_bytes) // size * size)
+        if source.grain > 1 and isinstance(slot_bytes, int) and size * slot_bytes > 1 << 19:
+            size //= 2  # Pages are first copied together, and the copy should stay cached too.
         # With two blocks or more there is a loop, which keeps XLA from fusing the making of the
         # queries into the product, where it would be repeated for every key.
         size = min(size, -(-slots // 2))

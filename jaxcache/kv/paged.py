@@ -24,7 +24,7 @@ from jaxcache.kv.layer import (
 )
 from jaxcache.kv.steps import Step
 
-_ROWS_TOGETHER = 8
+_ROWS_TOGETHER = 4
 
 
 @final
