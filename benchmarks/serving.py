@@ -45,8 +45,8 @@ def in_batches(model, prompts: list[list[int]], limits: list[int]) -> None:
 
 def continuously(
     model, prompts: list[list[int]], limits: list[int], slots: int, patience: float
-) -> bool:
-    """Returns whether it finished within `patience` seconds."""
+) -> int:
+    """Returns how many requests it finished within `patience` seconds."""
     options = {
         "generation_config": transformers.GenerationConfig(eos_token_id=-1, pad_token_id=0),
         "continuous_batching_config": transformers.ContinuousBatchingConfig(
@@ -61,7 +61,7 @@ def continuously(
             manager.get_result(timeout=max(end - time.perf_counter(), 0.01)) for _ in prompts
         ]
         manager.stop(block=True, hard_stop=True)
-    return all(result is not None and not result.error for result in results)
+    return sum(result is not None and not result.error for result in results)
 
 
 def run() -> Iterator[Result]:
@@ -95,7 +95,7 @@ def run() -> Iterator[Result]:
     )
     yield Result(work, f"{ours:.1f} s", f"{seconds:.1f} s (batched `generate`)", seconds / ours, 2)
     started, patience = time.perf_counter(), 3 * ours
-    is_done = continuously(theirs, prompts, limits, slots, patience)
+    done = continuously(theirs, prompts, limits, slots, patience)
     seconds = min(time.perf_counter() - started, patience)
-    taken = f"{seconds:.1f} s" if is_done else f"not done after {seconds:.0f} s"
+    taken = f"{seconds:.1f} s" if done == 64 else f"{done} done in {seconds:.0f} s"
     yield Result(work, f"{ours:.1f} s", f"{taken} (continuous batching)", seconds / ours, 2)

@@ -12,6 +12,7 @@ from interop.weights.rules import Stack
 from interop.weights.sources import Flattened
 
 if TYPE_CHECKING:
+    from interop.functions.function import to_function
     from interop.tensors.capture import capture_inputs
     from interop.tensors.convert import to_jax, to_torch
     from interop.tensors.modules import module_stages
@@ -32,6 +33,7 @@ __all__ = [
     "module_stages",
     "read_checkpoint",
     "state_dict",
+    "to_function",
     "to_jax",
     "to_torch",
     "write_checkpoint",
@@ -45,6 +47,7 @@ _LAZY = {
     "load_into": "weights.loading",
     "module_stages": "tensors.modules",
     "state_dict": "weights.saving",
+    "to_function": "functions.function",
     "to_jax": "tensors.convert",
     "to_torch": "tensors.convert",
 }

@@ -52,36 +52,38 @@ class Continuous:
         self._lengths = [
             len(p) + max(n, 1) - 1 for p, n in zip(requests.prompts, requests.limits, strict=True)
         ]
-        self._capacity, self._size = (
-            batching.cache_length(max(self._lengths)),
-            innermost(kind).page_size,
-        )
-        self._kind, self._slots = kind, min(_rounded_rows(len(self._lengths)), max_batch)
+        self._capacity = batching.cache_length(max(self._lengths))
+        self._size, pages = innermost(kind).page_size, innermost(kind).pages
+        most_slots = min(_rounded_rows(len(self._lengths)), max_batch)
         needs = sorted((-(-length // self._size) for length in self._lengths), reverse=True)
-        if (pages := innermost(kind).pages) is None:
-            pages = self._pages_that_fit(needs, free_memory_ratio)
+        if pages is None:
+            pages = self._pages_that_fit(kind, most_slots, needs, free_memory_ratio)
         elif pages < needs[0]:
             number = self._lengths.index(max(self._lengths))
             raise kv.CacheError(
                 f"prompt {number} may need {needs[0]} pages, and the pool has {pages}"
             )
-        self._kind = self._with_pages(pages)
+        self._kind = _with_pages(kind, pages)
         # An idle row costs as much as a busy one, so there are about as many as the pool can serve.
         shared = len(_common_start(requests.prompts)) // self._size
         typical = max(sum(needs) / len(needs) - shared, 1)
-        self._slots = min(self._slots, _rounded_rows(math.ceil(max(pages - shared, 1) / typical)))
+        self._slots = min(most_slots, _rounded_rows(math.ceil(max(pages - shared, 1) / typical)))
         self._cache = session.init_cache.eval_shape(self._slots, self._capacity, self._kind)
         # Other state, or an input, makes a page depend on more than the tokens up to it.
-        is_paged = (isinstance(layer, kv.PagedLayer) for layer in layers_of(self._cache))
-        self._splits = all(is_paged) and not requests.inputs
+        self._splits = (
+            all(layer.is_paged for layer in layers_of(self._cache)) and not requests.inputs
+        )
         self.pool = Pool(pages, self._size, shares=self._splits)
         self.running: list[_Running] = []
 
     def work(self) -> Work:
+        return self._work(self._kind, self._slots)
+
+    def _work(self, kind: Any, slots: int) -> Work:
         def calls(width: int) -> tuple[Call, list[Call]]:
-            cache = self._session.init_cache.eval_shape(self._slots, self._capacity, self._kind)
+            cache = self._session.init_cache.eval_shape(slots, self._capacity, kind)
             shapes = [(_prefill_shape(width), self._requests.inputs)]
-            shapes += [((rows, 1), self._requests.later_inputs) for rows in self._decode_rows()]
+            shapes += [((rows, 1), self._requests.later_inputs) for rows in _decode_rows(slots)]
             steps = [
                 Call(
                     cache,
@@ -95,7 +97,7 @@ class Continuous:
             return max(steps, key=lambda call: call.tokens.size), steps
 
         widest = min(self._session.widest(1), _MOST_PREFILL_TOKENS)
-        family = self._slots, self._capacity, self._kind
+        family = slots, self._capacity, kind
         return Work(family, (), (self._sampler, self._requests.inputs), widest, calls)
 
     def start(self, params: Any) -> None:
@@ -143,7 +145,7 @@ class Continuous:
             rows.append(_Row(request, self._requests.answers[request.number][-1:], request.stored))
             request.stored += 1
             self.pool.extend(request.holding, request.stored)
-        count = min(count for count in self._decode_rows() if count >= len(rows))
+        count = min(count for count in _decode_rows(self._slots) if count >= len(rows))
         return self._step(rows, count, 1, self._requests.later_inputs)
 
     def _step(self, rows: list[_Row], count: int, width: int, inputs: Any) -> list[_Running]:
@@ -173,24 +175,20 @@ class Continuous:
             tables[i, : len(request.holding.pages)] = request.holding.pages
         return Routing(numbers, None, slots, tables, self._requests.count_for(inputs))
 
-    def _decode_rows(self) -> list[int]:
-        """Fewer rows serve the last requests."""
-        return [self._slots // 4, self._slots] if self._slots >= 16 else [self._slots]
-
-    def _with_pages(self, pages: int) -> Any:
-        return with_innermost(self._kind, kv.Paged(self._size, pages))
-
-    def _pages_that_fit(self, needs: list[int], ratio: float) -> int:
+    def _pages_that_fit(self, kind: Any, slots: int, needs: list[int], ratio: float) -> int:
         """As many as can be used, in the memory that the weights and a step's work leave."""
-        least, most = _coarse(needs[0], math.ceil), _coarse(sum(needs[: self._slots]), math.ceil)
+        least, most = _coarse(needs[0], math.ceil), _coarse(sum(needs[:slots]), math.ceil)
         if most == least:
             return least
-        sizes = []
-        for pages in least + 1, least:
-            self._kind = self._with_pages(pages)
-            cache = self._session.init_cache.eval_shape(self._slots, self._capacity, self._kind)
-            sizes.append(sum(map(shard_bytes, jax.tree.leaves(cache))))
-        more = ratio * self._session.spare_bytes(self.work()) / (sizes[0] - sizes[1])
+
+        def nbytes(pages: int) -> int:
+            cache = self._session.init_cache.eval_shape(
+                slots, self._capacity, _with_pages(kind, pages)
+            )
+            return sum(map(shard_bytes, jax.tree.leaves(cache)))
+
+        spare = self._session.spare_bytes(self._work(_with_pages(kind, least), slots))
+        more = ratio * spare / (nbytes(least + 1) - nbytes(least))
         return max(least, _coarse(int(min(least + more, most)), math.floor))
 
 
@@ -198,7 +196,16 @@ def is_paged(session: Session, kind: Any) -> bool:
     if not isinstance(innermost(kind), kv.Paged):
         return False
     layers = layers_of(session.init_cache.eval_shape(1, 128, kind))
-    return any(isinstance(layer, kv.PagedLayer) for layer in layers)
+    return any(layer.is_paged for layer in layers)
+
+
+def _with_pages(kind: Any, pages: int) -> Any:
+    return with_innermost(kind, kv.Paged(innermost(kind).page_size, pages))
+
+
+def _decode_rows(slots: int) -> list[int]:
+    """Fewer rows serve the last requests."""
+    return [slots // 4, slots] if slots >= 16 else [slots]
 
 
 def _prefill_shape(tokens: int) -> tuple[int, int]:

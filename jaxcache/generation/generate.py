@@ -5,6 +5,9 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxcache.generation import batching, beams
 from jaxcache.generation.continuous import Continuous, is_paged
 from jaxcache.generation.lockstep import Lockstep
@@ -125,11 +128,19 @@ def _requests(
         raise ValueError(f"max_new_tokens must be 0 or more, not {min(limits)}")
     ends = model.eos_token_ids if ends is None else ends
     ends = frozenset(map(operator.index, ends if isinstance(ends, Iterable) else [ends]))
-    inputs = dict(inputs or {})
+    inputs = jax.tree.map(_as_array, dict(inputs or {}))
     if missing := [name for name in model.first_step_inputs if name not in inputs]:
         raise ValueError(f"this model needs inputs={{{missing[0]!r}: ...}}")
+    for name in model.first_step_inputs:
+        if (count := len(inputs[name])) != len(rows):
+            raise ValueError(f"{name} has {count} rows, for {len(rows)} prompts")
     later = {name: x for name, x in inputs.items() if name not in model.first_step_inputs}
     return Requests(rows, limits, ends, inputs, later, on_token, [[] for _ in rows])
+
+
+def _as_array(x: Any) -> Any:
+    """For another framework's tensor, as a feature extractor may give."""
+    return np.asarray(x) if hasattr(x, "__dlpack__") and not isinstance(x, jax.Array) else x
 
 
 def _session(model: Model, *budgets: Size | None) -> Session:

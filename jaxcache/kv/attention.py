@@ -1,5 +1,6 @@
 """`attend`: the one call through which a model uses a cache, or none."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,7 +11,7 @@ from jaxcache.kv import kernels, masks
 from jaxcache.kv.blockwise import Attention, Rows
 from jaxcache.kv.cache import with_faults_shown
 from jaxcache.kv.codecs import Plain
-from jaxcache.kv.full import FullLayer
+from jaxcache.kv.faults import Fault, noted
 from jaxcache.kv.layer import AttentionLayer
 from jaxcache.kv.steps import Step, step
 
@@ -21,7 +22,7 @@ def attend(
     k: jax.Array | None,
     v: jax.Array | None,
     positions: jax.Array | Step,
-    mask: masks.MaskLike = masks.causal,
+    mask: masks.MaskLike | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
     *,
@@ -37,7 +38,8 @@ def attend(
             None for a `Cross` layer that has been filled.
         positions: `[batch, tokens]`, -1 for padding, which is not stored and gives zeros. Or the
             `Step` that `kv.step` made of them.
-        mask: Which key positions a query position sees.
+        mask: Which key positions a query position sees: by default `causal` or, for
+            cross-attention, all.
         scale: Multiplies the scores. By default, `dim ** -0.5`.
         soft_cap: Bounds the scaled scores to `soft_cap * tanh(score / soft_cap)`.
         key_positions: For cross-attention, those of `k` and `v`, which have their own length.
@@ -53,35 +55,42 @@ def attend(
     >>> layer.positions.tolist()
     [[0, 1, -1, -1, -1, -1, -1, -1]]
     """
-    q, mask, given = jnp.asarray(q), masks.as_mask(mask), jnp.shape(_positions_in(positions))
-    is_cross = isinstance(layer, FullLayer) and layer.is_cross
+    q, shape = jnp.asarray(q), jnp.shape(_positions_in(positions))
+    if layer is not None and not isinstance(layer, AttentionLayer):
+        raise TypeError(f"attend takes one layer of keys and values, not a {type(layer).__name__}")
+    is_cross = key_positions is not None if layer is None else layer.is_cross
     if is_cross and k is not None and key_positions is None:
         key_positions = jnp.broadcast_to(jnp.arange(k.shape[1]), k.shape[:2])
-    _check(layer, q, k, v, given, key_positions, latent)
+    _check(layer, q, k, v, shape, key_positions, latent)
     if isinstance(soft_cap, int | float) and soft_cap <= 0:
         raise ValueError(f"soft_cap must be positive, or None for no cap, not {soft_cap}")
-    if mask.counts_columns and layer is not None:
-        raise ValueError("packed sequences take no cache: give layer=None")
+    seen = masks.as_mask(mask or (masks.bidirectional if is_cross else masks.causal))
     now = step(positions, layer)
+    if seen.counts_columns:
+        if layer is not None:
+            raise ValueError("packed sequences take no cache: give layer=None")
+        now = step(jnp.where(now.positions >= 0, jnp.arange(shape[1]), -1))
     of_keys = now if key_positions is None else step(key_positions)
-    if mask.counts_columns:
-        now = of_keys = step(jnp.where(now.positions >= 0, jnp.arange(given[1]), -1))
 
-    codec = Plain(k.dtype) if layer is None else layer.codec  # type: ignore[union-attr]
-    if latent:
-        rank = layer.sizes[2] if v is None else v.shape[-1]
-        rotated = jnp.concatenate([codec.rotate(q[..., :rank]), codec.rotate(q[..., rank:])], -1)
-    else:
-        rotated = codec.rotate(q)
-    if isinstance(scale := q.shape[-1] ** -0.5 if scale is None else scale, jax.Array):
-        rotated, scale = rotated * scale, 1.0
-    attention = Attention(rotated, now.positions, mask, scale, soft_cap, codec, latent)
+    codec: Any = Plain(k.dtype) if layer is None else layer.codec  # type: ignore[union-attr]
+    rank = 0 if not latent else layer.sizes[2] if v is None else v.shape[-1]
+    parts = jnp.split(q, [rank], axis=-1) if latent else [q]
+    queries = jnp.concatenate([codec.rotate(part) for part in parts], axis=-1)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if isinstance(scale, jax.Array):  # which may have a gradient
+        queries, scale = queries * scale, 1.0
+    attention = Attention(queries, now.positions, None, seen, scale, soft_cap, codec, latent)
 
     if layer is None:
+        if not is_cross:  # Each further position 0 begins another sequence.
+            sequences = jnp.maximum(jnp.cumsum(now.positions == 0, axis=1), 1)
+            attention = dataclasses.replace(attention, sequences=sequences)
         blockwise = functools.partial(_uncached, of_keys.positions)
-        return kernels.uncached(attention, k, v, blockwise, of_keys is now).astype(q.dtype), None
-    k, v = (None if x is None else codec.encode(jnp.asarray(x)) for x in (k, v))
-    out, layer = layer.attend(attention, k, v, of_keys)
+        return kernels.uncached(attention, k, v, blockwise, not is_cross).astype(q.dtype), None
+    encoded = (None if x is None else codec.encode(jnp.asarray(x)) for x in (k, v))
+    out, layer = layer.attend(attention, next(encoded), next(encoded), of_keys)
+    is_cut = (now.counts > 0) & (layer.lengths < seen.least_length())
+    layer = layer.replace(faults=noted(layer.faults, Fault.HALF_A_PREFIX, is_cut))
     return with_faults_shown(codec.rotate(out).astype(q.dtype), layer), layer
 
 
@@ -96,9 +105,7 @@ def _positions_in(positions: Any) -> Any:
 def _check(
     layer: Any, q: Any, k: Any, v: Any, shape: Any, key_positions: Any, latent: bool
 ) -> None:
-    if layer is not None and not isinstance(layer, AttentionLayer):
-        raise TypeError(f"attend takes one layer of keys and values, not a {type(layer).__name__}")
-    is_cross = isinstance(layer, FullLayer) and layer.is_cross
+    is_cross = layer is not None and layer.is_cross
     if (k is None or v is None) and not (is_cross and k is v):
         raise ValueError("k and v can be None only together, and for a kv.Cross layer")
     if key_positions is not None and layer is not None and not is_cross:

@@ -100,13 +100,13 @@ class Attention:
 
     q: jax.Array  # [batch, tokens, heads, dim], rotated as the codec's keys are
     positions: jax.Array
+    sequences: jax.Array | None  # if the keys are these same tokens, which sequence each is in
     mask: Mask
     scale: float = dataclasses.field(metadata=STATIC)
     soft_cap: float | None = dataclasses.field(metadata=STATIC)
     codec: Codec = dataclasses.field(metadata=STATIC)
-    is_latent: bool = dataclasses.field(
-        metadata=STATIC
-    )  # whether a key is its value, followed by what is stored as its key
+    # Whether a key is its value, followed by what is stored as its key.
+    is_latent: bool = dataclasses.field(metadata=STATIC)
 
     def __call__(self, *sources: Source) -> jax.Array:
         """`[batch, tokens, heads, value_dim]`, in fp32 or wider."""
@@ -150,24 +150,25 @@ def _attend(attention: Attention, sources: tuple[Source, ...], *, skips: bool) -
         is_thin = is_on_cpu and tokens == 1 and group <= _FEW_ROWS
         k, v = (x.astype(wide if is_thin else attention.codec.dtype) for x in (k, v))
         v = jnp.where(is_held.swapaxes(2, 3) if source.is_turned else is_held, v, 0)
-        # For a product along the last axis of both operands, and along the other.
-        score = _fused if is_thin else functools.partial(product, "bhmk,bhnk->bhmn")
-        across = functools.partial(product, "bhmk,bhkn->bhmn")
-        mix, score_values = (score, across) if source.is_turned else (across, score)
+        times = functools.partial(_times, is_thin=is_thin)
+        scores = times(rows[..., value_dim * attention.is_latent :], k, transposed=True)
         if attention.is_latent:
-            scores = score_values(rows[..., :value_dim], v) + score(rows[..., value_dim:], k)
-        else:
-            scores = score(rows, k)
+            scores += times(rows[..., :value_dim], v, transposed=not source.is_turned)
         scores *= attention.scale
         if attention.soft_cap is not None:
             scores = attention.soft_cap * jnp.tanh(scores / attention.soft_cap)
-        scores = jnp.where(visible(attention.mask, queries, held)[:, None], scores, _HIDDEN)
+        is_seen = visible(attention.mask, queries, held)
+        if (sequences := attention.sequences) is not None:
+            spare = (0, 0), (0, source.slots - tokens)
+            of_keys = Rows((), (), jnp.pad(sequences, spare)).block(number, size)[2]
+            is_seen &= jnp.tile(sequences, (1, group))[:, :, None] == of_keys[:, None]
+        scores = jnp.where(is_seen[:, None], scores, _HIDDEN)
         top = lax.stop_gradient(jnp.maximum(sums.top, scores.max(axis=-1, keepdims=True)))
         weights, decay = jnp.exp(scores - top), jnp.exp(sums.top - top)
         new = _Sums(
             top,
             sums.weight * decay + weights.sum(axis=-1, keepdims=True),
-            sums.value * decay + mix(weights, v),
+            sums.value * decay + times(weights, v, transposed=source.is_turned),
         )
         return jax.tree.map(lambda x: x.astype(wide), new)
 
@@ -211,6 +212,8 @@ def _block_size(source: Source, tokens: Any, slot_bytes: Any, is_on_cpu: bool) -
     return min(-(-size // source.grain) * source.grain, slots)
 
 
-def _fused(x: jax.Array, y: jax.Array) -> jax.Array:
-    """A product for a few rows: one pass that reads the cache where it lies, with no repacking."""
-    return (x.astype(y.dtype)[:, :, :, None] * y[:, :, None]).sum(axis=-1)
+def _times(x: jax.Array, y: jax.Array, *, transposed: bool, is_thin: bool) -> jax.Array:
+    """`x @ y` for each row and head, or `x @ y.mT`."""
+    if transposed and is_thin:  # One pass reads the cache where it lies, with no repacking.
+        return (x.astype(y.dtype)[:, :, :, None] * y[:, :, None]).sum(axis=-1)
+    return product("bhmk,bhnk->bhmn" if transposed else "bhmk,bhkn->bhmn", x, y)

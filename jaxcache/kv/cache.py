@@ -11,10 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcache.kv.faults import CacheError, Fault
-from jaxcache.kv.full import FullLayer
+from jaxcache.kv.faults import CacheError, Fault, noted
 from jaxcache.kv.layer import AttentionLayer, Layer, check_sizes, is_on_host, on_device
-from jaxcache.kv.paged import PagedLayer
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -63,7 +61,7 @@ def check(cache: Any) -> None:
     """Raises `CacheError` for the first fault. Under jit, a fault only gives its row NaN."""
     for path, layer in jax.tree.leaves_with_path(cache, is_leaf=is_layer):
         if is_layer(layer) and (faults := np.asarray(layer.faults)).any():
-            rows = np.flatnonzero(faults == (first := faults[faults != 0][0])).tolist()
+            rows = np.unique(np.nonzero(faults == (first := faults[faults != 0][0]))[-1]).tolist()
             cause = Fault(first).explain(layer.capacity)
             raise CacheError(f"rows {rows} of cache{jax.tree_util.keystr(path)} {cause}")
 
@@ -75,13 +73,13 @@ def reserve(cache: Any, tokens: Any) -> Any:
     """
 
     def make_room(layer: Any) -> Layer:
-        if isinstance(layer, PagedLayer):
+        if layer.is_paged:
             return layer.reserved(jnp.asarray(tokens))
         if _is_traced(lengths := layer.lengths + jnp.asarray(tokens)):
             return layer
         return layer.grown(int(lengths.max()))
 
-    return _change(cache, make_room, lambda x: isinstance(x, PagedLayer) or not x.is_static)
+    return _change(cache, make_room, lambda x: x.is_paged or not x.is_static)
 
 
 def grown(cache: Any, length: int) -> Any:
@@ -103,7 +101,9 @@ def select(cache: Any, rows: Any) -> Any:
     """As `reorder`, for row numbers or for a boolean for each row."""
     if jnp.asarray(rows).dtype != bool:
         return reorder(cache, rows)
-    return reorder(cache, np.flatnonzero(_chosen(rows, _batch(cache))))
+    with jax.ensure_compile_time_eval():
+        numbers = np.flatnonzero(_chosen(rows, _batch(cache)))
+    return reorder(cache, numbers)
 
 
 def repeat(cache: Any, count: int) -> Any:
@@ -115,15 +115,19 @@ def repeat(cache: Any, count: int) -> Any:
 def crop(cache: Any, length: Any) -> Any:
     """`cache` without the positions from `length` on, which may be `[batch]`.
 
-    A negative length takes back so many tokens.
+    A negative `int` takes back so many tokens.
     """
+    back = -length if isinstance(length, int) and length < 0 else 0
     length = jnp.asarray(length)
     if length.shape not in ((), (_batch(cache),)) or not jnp.issubdtype(length.dtype, jnp.integer):
         raise ValueError(f"length must be an integer, or one for each of {_batch(cache)} rows")
 
     def shorten(layer: Layer) -> Layer:
-        wanted = jnp.where(length < 0, layer.lengths + length, length)
-        return layer.cropped(wanted.clip(0, layer.lengths).astype(jnp.int32))
+        wanted = layer.lengths - back if back else length
+        cropped = layer.cropped(wanted.clip(0, layer.lengths).astype(jnp.int32))
+        return cropped.replace(
+            faults=noted(cropped.faults, Fault.NEGATIVE, (length < 0) & (not back))
+        )
 
     return _checked(cache, _change(cache, shorten), slice(None))
 
@@ -154,11 +158,11 @@ def layers_of(cache: Any) -> list[Any]:
 def _answering(cache: Any) -> list[Layer]:
     layers = layers_of(cache)
     attention = [layer for layer in layers if isinstance(layer, AttentionLayer)]
-    return [x for x in attention if not (isinstance(x, FullLayer) and x.is_cross)] or layers
+    return [x for x in attention if not x.is_cross] or layers
 
 
 def _batch(cache: Any) -> int:
-    return next((layer.lengths.shape[0] for layer in layers_of(cache)), 1)
+    return next((layer.lengths.shape[-1] for layer in layers_of(cache)), 1)
 
 
 def _is_traced(array: Any) -> bool:
@@ -189,7 +193,10 @@ def _change(
             return layer
         names = (x.name for x in dataclasses.fields(layer) if not x.metadata.get("static"))
         small = {x: on_device(getattr(layer, x)) for x in names if x not in ("keys", "values")}
-        return jax.tree.map(_where_it_was, layer, fn(layer.replace(**small)))
+        each = fn
+        for _ in layer.lengths.shape[:-1]:  # Layers that are stacked for a scan.
+            each = jax.vmap(each)
+        return jax.tree.map(_where_it_was, layer, each(layer.replace(**small)))
 
     return jax.tree.map_with_path(change, cache, is_leaf=is_layer)
 
@@ -204,7 +211,7 @@ def _checked(old: Any, new: Any, rows: Any) -> Any:
     """Raises for a fault that is in `new`, and was not in those `rows` of `old`."""
 
     def only_new(before: Layer, after: Layer) -> Layer:
-        earlier = on_device(before.faults).at[rows].get(mode="fill", fill_value=0)
+        earlier = on_device(before.faults).at[..., rows].get(mode="fill", fill_value=0)
         return after.replace(faults=np.where(earlier, 0, after.faults))
 
     if not any(_is_traced(layer.faults) for layer in layers_of(new)):

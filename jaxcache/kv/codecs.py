@@ -44,9 +44,7 @@ class Plain:
 
 class Codes(NamedTuple):
     codes: jax.Array  # uint8; at 4 bits, two to a byte
-    scales: (
-        jax.Array
-    )  # bfloat16 bits: for each group of channels, its step, and then its least value
+    scales: jax.Array  # bfloat16 bits: the step of each group, and then the least value of each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +57,7 @@ class Packed:
 
     dtype: Any
     bits: int
+    is_for_cpu = False
 
     def encode(self, x: jax.Array) -> Codes:
         x, dim, top = self.rotate(_constant(x)), x.shape[-1], 2**self.bits - 1

@@ -19,6 +19,8 @@ class Fault(enum.IntEnum):
     OUT_OF_ORDER = enum.auto()
     UNFILLED = enum.auto()
     NO_SUCH_ROW = enum.auto()
+    NEGATIVE = enum.auto()
+    HALF_A_PREFIX = enum.auto()
 
     def explain(self, capacity: int) -> str:
         return {
@@ -31,6 +33,8 @@ class Fault(enum.IntEnum):
             Fault.OUT_OF_ORDER: "got positions that do not follow those before: kv.crop or "
             "kv.reset them first",
             Fault.UNFILLED: "were read before they were filled: give the encoder's keys and values",
+            Fault.HALF_A_PREFIX: "got only part of the mask's prefix: give all of it in one call",
+            Fault.NEGATIVE: "were given a negative length: in an array, give the lengths to keep",
             Fault.NO_SUCH_ROW: "were taken from rows that do not exist",
         }[self]
 

@@ -33,7 +33,7 @@ class RowLayer(AttentionLayer):
 
     @property
     def capacity(self) -> int:
-        return self.positions.shape[1]
+        return self.positions.shape[-1]
 
     def cropped(self, lengths: jax.Array) -> Self:
         positions = jnp.where(self.positions < lengths[:, None], self.positions, -1)
@@ -118,10 +118,10 @@ def seen_range(attention: Attention, lengths: jax.Array, slots: int) -> tuple[ja
 
 def row_fields(sizes: Sizes, slots: int) -> dict[str, Any]:
     positions = jnp.full((sizes.batch, slots), -1, jnp.int32)
-    fields = sizes.fields(sizes.batch, sizes.heads, slots) | {"positions": positions}
-    if is_turned := getattr(fields["codec"], "is_for_cpu", False):
+    fields = sizes.fields(sizes.batch, sizes.heads, slots)
+    if is_turned := fields["codec"].is_for_cpu:
         fields["values"] = fields["values"].swapaxes(2, 3)
-    return fields | {"is_turned": is_turned}
+    return fields | {"positions": positions, "is_turned": is_turned}
 
 
 @final

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, final
 
 from jaxcache.kv import masks
-from jaxcache.kv.full import Full
+from jaxcache.kv.full import Cross, Full
 from jaxcache.kv.layer import AttentionLayer, Kind, Sizes, check_sizes
 from jaxcache.kv.ring import Chunked, Sliding
 
@@ -49,6 +49,8 @@ def kind_for(mask: masks.MaskLike, kind: Kind | None = None) -> Kind:
     Quantized(kind=Sliding(window=4, spare=0), bits=8)
     """
     _check_kind(kind)
+    if isinstance(kind, Cross) and mask != masks.bidirectional:
+        raise ValueError("kv.Cross holds an encoder's keys, and cannot serve a model's own")
     if isinstance(kind, Quantized | Latent):
         return dataclasses.replace(kind, kind=kind_for(mask, kind.kind))
     if kind is None and isinstance(mask, masks.Sliding):

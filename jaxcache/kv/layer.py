@@ -51,6 +51,15 @@ class Layer(abc.ABC):
         """Whether it drops old keys."""
         return False
 
+    @property
+    def is_cross(self) -> bool:
+        """Whether it holds an encoder's keys."""
+        return False
+
+    @property
+    def is_paged(self) -> bool:
+        return False
+
     @abc.abstractmethod
     def cropped(self, lengths: jax.Array) -> Self:
         """`lengths` are no more than its own."""
@@ -86,9 +95,8 @@ class AttentionLayer(Layer):
     keys: Any
     values: Any
     codec: Codec = dataclasses.field(metadata=STATIC)
-    sizes: tuple[int, int, int] = dataclasses.field(
-        metadata=STATIC
-    )  # heads, and the widths of a key and of a value
+    # Heads, and the widths of a key and of a value.
+    sizes: tuple[int, int, int] = dataclasses.field(metadata=STATIC)
 
     @abc.abstractmethod
     def attend(

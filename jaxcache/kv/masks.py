@@ -26,6 +26,10 @@ class Mask(abc.ABC):
         """No key before this is seen."""
         return jnp.zeros_like(query)
 
+    def least_length(self) -> Any:
+        """How many positions a row must have, because its first query sees them all."""
+        return 0
+
     @property
     def reach(self) -> float | None:
         """How many keys, up to its own, some query is sure to see. None if that is not known."""
@@ -212,6 +216,9 @@ class _Before(Mask):
         rows = (-1, *[1] * (jnp.ndim(key) - 1))
         return key < (self.length.reshape(rows) if jnp.ndim(self.length) else self.length)
 
+    def least_length(self) -> Any:
+        return self.length
+
 
 @_holding
 class _SameSequence(Mask):
@@ -248,6 +255,9 @@ class _Both(Mask):
     def earliest(self, query: jax.Array) -> jax.Array:
         return jnp.maximum(self.a.earliest(query), self.b.earliest(query))
 
+    def least_length(self) -> Any:
+        return 0 if self.is_causal else jnp.maximum(self.a.least_length(), self.b.least_length())
+
     @property
     def is_causal(self) -> bool:
         return self.a.is_causal or self.b.is_causal
@@ -267,6 +277,9 @@ class _Either(Mask):
 
     def earliest(self, query: jax.Array) -> jax.Array:
         return jnp.minimum(self.a.earliest(query), self.b.earliest(query))
+
+    def least_length(self) -> Any:
+        return jnp.maximum(self.a.least_length(), self.b.least_length())
 
     @property
     def reach(self) -> float | None:

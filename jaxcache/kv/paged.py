@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxcache.kv import kernels, pages
+from jaxcache.kv import kernels, masks, pages
 from jaxcache.kv.blockwise import Attention
 from jaxcache.kv.faults import CacheError, Fault, noted
 from jaxcache.kv.full import seen_range
@@ -34,21 +34,24 @@ class PagedLayer(AttentionLayer):
 
     table: jax.Array  # [batch, pages of a row], -1 where there is none yet
     shared_lengths: jax.Array  # [batch]: other rows read these positions too
-    fits_every_row: bool = dataclasses.field(
-        metadata=STATIC
-    )  # whether the pool grows with the batch
+    # Whether the pool grows with the batch.
+    fits_every_row: bool = dataclasses.field(metadata=STATIC)
+
+    @property
+    def is_paged(self) -> bool:
+        return True
 
     @property
     def pages(self) -> int:
-        return jax.tree.leaves(self.keys)[0].shape[1]
+        return jax.tree.leaves(self.keys)[0].shape[-3]
 
     @property
     def page_size(self) -> int:
-        return jax.tree.leaves(self.keys)[0].shape[2]
+        return jax.tree.leaves(self.keys)[0].shape[-2]
 
     @property
     def capacity(self) -> int:
-        return min(self.table.shape[1], self.pages) * self.page_size
+        return min(self.table.shape[-1], self.pages) * self.page_size
 
     def reserved(self, tokens: Any) -> Self:
         sizes = {"pages": self.pages, "size": self.page_size}
@@ -123,13 +126,11 @@ def _attend(attention: Attention, layer: PagedLayer, table: jax.Array) -> jax.Ar
         return outs.reshape(-1, *outs.shape[2:])[jnp.argsort(order)]
 
     together = functools.partial(attend_rows, attention, table, layer.lengths)
-    batch, mask_has_rows = table.shape[0], bool(jax.tree.leaves(attention.mask))
-    if (
-        batch == _ROWS_TOGETHER
-        or batch % _ROWS_TOGETHER
-        or mask_has_rows
-        or not attention.mask.reach
-    ):
+    # Any other mask may hold something for each row.
+    is_alike = attention.mask == masks.causal or isinstance(
+        attention.mask, masks.Sliding | masks.Chunked
+    )
+    if not is_alike or table.shape[0] == _ROWS_TOGETHER or table.shape[0] % _ROWS_TOGETHER != 0:
         return together()
     return lax.platform_dependent(cpu=by_length, default=together)
 

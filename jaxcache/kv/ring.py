@@ -21,6 +21,7 @@ class RingLayer(RowLayer):
 
     floors: jax.Array  # [batch]: the positions below this have been overwritten
     made_for: masks.Mask = dataclasses.field(metadata=STATIC)
+    max_length: int = dataclasses.field(metadata=STATIC)
 
     @property
     def is_sliding(self) -> bool:
@@ -59,8 +60,10 @@ class RingLayer(RowLayer):
             out = attention(layer.source(layer.positions, layer._filled()))
 
         lost = (floors if is_single else self.floors)[:, None]
-        # Whether a query sees the last key that was lost, or the very first, as sinks are.
-        probes = jnp.concatenate([lost - 1, jnp.minimum(lost - 1, 0)], axis=1)
+        probes = lost - 1
+        if not isinstance(mask, masks.Sliding | masks.Chunked):  # It may see any key, however old.
+            earlier = jnp.minimum(jnp.arange(self.max_length), probes)
+            probes = jnp.concatenate([probes, earlier], axis=1)
         misses = masks.visible(mask, step.positions, probes).any(axis=(1, 2))
         is_early = (step.counts > 0) & (step.starts < self.floors)
         faults = noted(self.faults, Fault.OUT_OF_ORDER, is_early)
@@ -73,7 +76,12 @@ class RingLayer(RowLayer):
 
 def _ring(sizes: Sizes, slots: int, mask: masks.Mask) -> RingLayer:
     fields = row_fields(sizes, min(slots, sizes.max_length))
-    return RingLayer(**fields, floors=jnp.zeros(sizes.batch, jnp.int32), made_for=mask)
+    return RingLayer(
+        **fields,
+        floors=jnp.zeros(sizes.batch, jnp.int32),
+        made_for=mask,
+        max_length=sizes.max_length,
+    )
 
 
 @final

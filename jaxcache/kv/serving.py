@@ -18,13 +18,13 @@ def lend(cache: Any, step: Step, tables: jax.Array) -> Any:
     """The rows `step.state_slots`. Those that start at position 0 are emptied."""
 
     def rows_of(layer: Any) -> Any:
+        if not is_layer(layer) or layer.lengths.ndim > 1:
+            raise TypeError("to serve requests in turn, a cache must be all kv layers, unstacked")
         if isinstance(layer, PagedLayer):
             zeros = jnp.zeros_like(step.starts)
             return layer.replace(
                 table=tables, lengths=step.starts, faults=zeros, shared_lengths=zeros
             )
-        if not is_layer(layer):
-            raise TypeError("to serve requests in turn, all of a cache must be in kv layers")
         return layer.taken(jnp.maximum(step.state_slots, 0)).emptied(step.starts == 0)
 
     return jax.tree.map(rows_of, cache, is_leaf=is_layer)

@@ -26,7 +26,7 @@ class StateLayer(Layer):
 
     @property
     def capacity(self) -> int:
-        return self.history.shape[1]
+        return self.history.shape[self.lengths.ndim]
 
     def cropped(self, lengths: jax.Array) -> Self:
         count = self.lengths - lengths

@@ -25,7 +25,9 @@ class Step(NamedTuple):
     @property
     def is_unbroken(self) -> jax.Array:
         """Whether each row's positions are a run with no gaps."""
-        return self.lengths - self.starts == self.counts
+        is_real = self.positions >= 0
+        run = self.starts[:, None] + jnp.cumsum(is_real, axis=1) - 1
+        return (~is_real | (self.positions == run)).all(axis=1)
 
 
 def step(positions: Any, cache: Any = None, state_slots: Any = None) -> Step:
@@ -52,9 +54,10 @@ def step(positions: Any, cache: Any = None, state_slots: Any = None) -> Step:
     found = Step(positions, counts, first_of(positions), lengths, slots)
     if not (layers := _paged(cache)):
         return found
-    if len({(layer.page_size, layer.pages, layer.table.shape) for layer in layers}) > 1:
+    if len({(layer.page_size, layer.pages, layer.table.shape[-2:]) for layer in layers}) > 1:
         raise ValueError("the paged layers of one cache must be of one kind and size")
     table, size = layers[0].table, layers[0].page_size
+    table = table[(0,) * (table.ndim - 2)]  # of layers that are stacked for a scan
     pages = table.at[rows[:, None], positions // size].get(
         mode="fill", fill_value=-1, wrap_negative_indices=False
     )
@@ -66,4 +69,4 @@ def step(positions: Any, cache: Any = None, state_slots: Any = None) -> Step:
 
 def _paged(cache: Any) -> list[Any]:
     nodes = jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, Layer))
-    return [node for node in nodes if hasattr(node, "page_size")]
+    return [node for node in nodes if isinstance(node, Layer) and node.is_paged]

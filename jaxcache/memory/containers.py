@@ -23,7 +23,9 @@ class Opened(NamedTuple):
     keys: Callable[[], Sequence[Any]]  # the path entry of each child
 
 
-def open_container(node: Any, holds_arrays: Callable[[Any], bool]) -> Opened | None:
+def open_container(
+    node: Any, holds_arrays: Callable[[Any], bool], *, as_pytree: bool = True
+) -> Opened | None:
     """The parts of `node`, or None if it is no container, or is an object with nothing to move."""
     kind = type(node)
     if kind is list or kind is tuple:
@@ -41,7 +43,7 @@ def open_container(node: Any, holds_arrays: Callable[[Any], bool]) -> Opened | N
         return _open_wrapper(node, backing)
     is_dataclass = dataclasses.is_dataclass(kind)
     runs_code = _is_named(node) or (is_dataclass and hasattr(kind, "__post_init__"))
-    if jax.tree_util.is_tree_node(kind) and not runs_code:
+    if as_pytree and jax.tree_util.is_tree_node(kind) and not runs_code:
         return _open_pytree(node)
     if isinstance(node, list | deque) or _is_named(node):
         return _open_sequence(node)

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxcache import kv
+from jaxcache.kv.cache import grown
+
+_OPTIONS = {"rngs", "sow_weights", "is_causal", "out_sharding", "qkv_sharding"}
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -28,11 +31,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.cache: Any = nnx.data(None)
 
     def init_cache(self, input_shape: Any, dtype: Any = jnp.float32, kind: Any = None) -> None:
-        """For up to `[batch..., max_length, features]`. A ring's window is a mask too."""
+        """For `[batch..., max_length, features]`. A ring's window is a mask too."""
         *batch, max_length, _ = input_shape
         sizes = math.prod(batch), max_length, self.num_kv_heads, self.head_dim
         layer = kv.kind_for(kv.masks.causal, kind).init(*sizes, dtype)
-        self.cache = nnx.Cache(kv.reserve(layer, max_length) if layer.is_static else layer)
+        self.cache = nnx.Cache(grown(layer, max_length))
 
     def __call__(
         self,
@@ -50,6 +53,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if not (self.decode if decode is None else decode):
             settings = {"mask": mask, "deterministic": deterministic, "decode": decode}
             return super().__call__(inputs_q, inputs_k, inputs_v, **settings, **options)
+        if unknown := options.keys() - _OPTIONS:
+            raise TypeError(f"MultiHeadAttention takes no argument {unknown.pop()!r}")
         if self.cache is None:
             raise ValueError("there is no cache to decode with: call init_cache first")
         drops = self.dropout_rate and not (
@@ -70,11 +75,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             q, k = self.query_ln(q), self.key_ln(k)
 
         layer, (*batch, tokens) = self.cache.get_value(), q.shape[:-2]
-        layer = layer if layer.is_static else kv.reserve(layer, tokens)
+        layer = kv.reserve(layer, tokens)
         if positions is None:
             positions = layer.lengths[:, None] + jnp.arange(tokens)
         step = kv.step(jnp.reshape(jnp.asarray(positions), (-1, tokens)), layer)
-        seen = getattr(layer, "made_for", kv.masks.causal)
+        seen = layer.made_for if layer.is_sliding else kv.masks.causal
         if mask is not None:
             seen &= _Given.of(jnp.asarray(mask, bool), batch, step)
         rows = [x.reshape(-1, *x.shape[-3:]) for x in (q, k, v)]

@@ -9,6 +9,7 @@ import termios
 import pytest
 
 import interop
+import jaxcache as jc
 from interop.cli.terminal import printable
 from tests import llamas
 
@@ -96,3 +97,11 @@ def test_a_fault_is_one_line(chatty, tmp_path, args, message):
     assert done.returncode != 0
     assert done.stdout == ""
     assert re.fullmatch(f"jaxcache: .*{message}.*\n", done.stderr)
+
+
+@pytest.mark.parametrize("options", [["--cache=paged"], ["--cache=growing", "--num-beams=2"]])
+def test_a_kind_of_cache_and_beams(chatty, options):
+    args = "generate", chatty, "--raw", "--json", "--prompt=akw", "--max-new-tokens=5", *options
+    prompt, beams = interop.load_tokenizer(chatty).encode("akw"), len(options)
+    want = jc.generate(interop.load_model(chatty), [prompt], 5, num_beams=beams)[0]
+    assert json.loads(jaxcache(*args).stdout)["token_ids"] == want

@@ -295,7 +295,7 @@ def test_a_ring_refuses_a_mask_that_sees_further(mask):
         jax.jit(kv.attend)(kv.Sliding(5).init(1, 96, KV_HEADS, DIM), *at(0), mask)
 
 
-@pytest.mark.parametrize("mask", [lambda q, k: q - k < 6, lambda q, k: (q == k) | (k == 0)])
+@pytest.mark.parametrize("mask", [lambda q, k: q - k < 6, lambda q, k: (q == k) | (k == 2)])
 def test_a_ring_notices_when_any_other_mask_sees_a_lost_key(mask):
     kv.attend(filled(kv.Sliding(5), 4, 1), *at(4), mask)
     with pytest.raises(kv.CacheError, match="no longer hold"):
@@ -364,9 +364,7 @@ def test_cross_attention_is_filled_once(kind):
     want = jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=jnp.array([7, 3, 5]))
     plain, _ = kv.attend(None, q, k, v, positions, everything, key_positions=frames)
     rows = np.array([2, 2, 0])
-    later, _ = kv.attend(
-        kv.reorder(kv.crop(layer, 1), rows), q[rows], None, None, positions, everything
-    )
+    later, _ = kv.attend(kv.reorder(kv.crop(layer, 1), rows), q[rows], None, None, 0 * positions)
     for out, expected in (first, want), (plain, want), (later, want[rows]):
         np.testing.assert_allclose(out, expected, atol=1e-5)
 
@@ -419,6 +417,9 @@ def test_packed_sequences_restart_a_state():
         (lambda layer: kv.reset(layer, [3]), "not all among"),
         (lambda layer: kv.select(layer, [True]), "has 3 rows"),
         (lambda layer: kv.crop(layer, [1, 2]), "one for each of 3 rows"),
+        (lambda layer: kv.crop(layer, -np.array([2, 0, 0])), "give the lengths to keep"),
+        (lambda layer: kv.attend(layer, *at(0, 0, 0), kv.masks.prefix(2)), "all of it in one call"),
+        (lambda layer: kv.kind_for(kv.masks.causal, kv.Cross()), "an encoder's keys"),
         (lambda layer: kv.reorder({"own": jnp.ones(3)}, [0]), r"cache\['own'\] is not a layer"),
         (lambda layer: kv.crop(jc.offload(layer, "disk"), 1), "on disk"),
         (lambda layer: kv.attend((layer,), *at(0, 0, 0)), "one layer"),
@@ -434,3 +435,52 @@ def test_packed_sequences_restart_a_state():
 def test_misuse_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(kv.Full().init(BATCH, 4, KV_HEADS, DIM))
+
+
+@pytest.mark.parametrize("kind", [*PLAIN[:2], kv.Paged(4)], ids=str)
+def test_layers_that_are_stacked_for_a_scan(kind):
+    layers = [filled(kind, 9), filled(kind, 9).with_entries(jnp.negative)]
+
+    def stack(layers):
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *layers)
+
+    def change(cache):
+        return kv.reserve(kv.crop(kv.reset(kv.repeat(cache, 2), [1]), -2), 5)
+
+    assert kv.capacity(stack(layers)) == layers[0].capacity
+    jax.tree.map(np.testing.assert_array_equal, change(stack(layers)), stack(change(layers)))
+
+
+def test_rows_are_selected_under_jit():
+    chosen = jax.jit(lambda layer: kv.select(layer, [True, False, True]))(filled(kv.Full(), 2))
+    assert chosen.lengths.tolist() == [2, 2]
+
+
+def test_a_repeated_position_does_not_hide_a_gap_in_pages():
+    layer, given = (
+        kv.reserve(kv.Paged(4).init(1, 8, KV_HEADS, DIM), 3),
+        (np.random.default_rng(0), None, 3, 1),
+    )
+    with pytest.raises(kv.CacheError, match="do not follow"):
+        kv.attend(layer, *random_tokens(*given), np.array([[0, 0, 2]]))
+
+
+def test_many_paged_rows_under_a_mask_for_each():
+    def mask(query, key):
+        return (key <= query) & (key >= jnp.arange(16)[:, None, None] % 3)
+
+    outs = [
+        kv.attend(kv.reserve(filled(kind, 5, 16), 1), *at(*[5] * 16), kv.masks.sliding(1) | mask)[0]
+        for kind in (kv.Paged(4), kv.Full())
+    ]
+    np.testing.assert_allclose(*outs, atol=1e-6)
+
+
+@pytest.mark.parametrize("first", [3, 300])
+def test_sequences_that_start_again_see_only_themselves(first):
+    given, mask = random_tokens(np.random.default_rng(0), None, first + 6), kv.masks.chunked(4)
+    positions = np.tile(np.r_[:first, -1, :5], (BATCH, 1))
+    out, _ = kv.attend(None, *given, positions, mask)
+    for part in slice(first), slice(first, None):
+        alone, _ = kv.attend(None, *(x[:, part] for x in given), positions[:, part], mask)
+        np.testing.assert_allclose(out[:, part], alone, atol=1e-6)

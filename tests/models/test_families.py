@@ -109,7 +109,7 @@ def test_whisper_on_synthesised_speech():
     ours, tokenizer = interop.load_model(name), interop.load_tokenizer(name)
     theirs = transformers.WhisperForConditionalGeneration.from_pretrained(name)
 
-    prompt, inputs = [50258, 50259, 50359, 50363], {"input_features": features}
+    prompt, inputs = [50258, 50259, 50359, 50363], {"input_features": torch.tensor(features)}
     rows = jc.generate(ours, [prompt] * 2, 24, inputs=inputs)
     assert "left the station" in tokenizer.decode(rows[0])
     assert [row[-1] for row in rows] == [50257] * 2
@@ -126,3 +126,5 @@ def test_whisper_on_synthesised_speech():
     assert ours.init_cache(1, 64).capacity == 64
     with pytest.raises(ValueError, match=r"needs inputs=\{'input_features'"):
         jc.generate(ours, [prompt])
+    with pytest.raises(ValueError, match="has 2 rows, for 1 prompts"):
+        jc.generate(ours, [prompt], inputs=inputs, cache=kv.Paged())

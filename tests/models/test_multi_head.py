@@ -50,3 +50,15 @@ def test_a_full_cache_is_an_error_and_it_can_be_cropped():
     ours.cache.set_value(kv.crop(ours.cache.get_value(), 10))
     np.testing.assert_allclose(ours(X[0, 10:], decode=True), whole[10:], atol=1e-5)
     assert jnp.isnan(call(ours, X[0, :1])).all()
+
+
+@pytest.mark.parametrize("kind", [kv.Paged(4), kv.Growing(2)], ids=str)
+def test_a_cache_has_its_whole_length_under_jit_and_after_a_reset(kind):
+    ours, _ = pair()
+    ours.init_cache(X.shape, kind=kind)
+    first = call(ours, X)
+    ours.cache.set_value(kv.reset(ours.cache.get_value()))
+    assert np.isfinite(first).all()
+    np.testing.assert_array_equal(call(ours, X), first)
+    with pytest.raises(TypeError, match="no argument 'maks'"):
+        ours(X, decode=True, maks=None)

@@ -1,0 +1,13 @@
+"""torch's ATen operators in JAX, by kind. Importing this registers them all."""
+
+from interop.aten import (  # noqa: F401
+    creation,
+    indexing,
+    norms,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+    resampling,
+    shapes,
+)

@@ -1,0 +1,1 @@
+"""A torch module as a pure JAX function, by way of `torch.export`."""
