@@ -18,6 +18,7 @@ ON_CPU, ON_GPU = (
         "resident",
         "caches",
         "serving",
+        "modules",
         "training",
         "finetune",
         "large_step",

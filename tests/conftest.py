@@ -20,6 +20,14 @@ def exact_products():
 
 
 @pytest.fixture
+def quick_compiles():
+    """For tests that compile many small programs: LLVM's optimisation takes most of their time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def compilations():
     """A list that gains an entry for each compilation."""
     seen = []

@@ -19,11 +19,11 @@ class _Axis(NamedTuple):
     stride: int
     padding: int
     dilation: int
-    count: int  # of the windows
+    windows: int
 
     @property
     def pads(self) -> tuple[int, int]:
-        end = (self.count - 1) * self.stride + self.dilation * (self.size - 1) + 1
+        end = (self.windows - 1) * self.stride + self.dilation * (self.size - 1) + 1
         return self.padding, max(end - self.length - self.padding, 0)
 
 
@@ -44,7 +44,7 @@ def _reduce(x: Array, neutral: Any, op: Any, axes: list[_Axis]) -> Array:
     sizes, strides, dilations = (ones + tuple(axis[i] for axis in axes) for i in (1, 2, 4))
     pads = [(0, 0)] * len(ones) + [axis.pads for axis in axes]
     y = lax.reduce_window(x, np.array(neutral, x.dtype), op, sizes, strides, pads, None, dilations)
-    return y[(..., *(slice(axis.count) for axis in axes))]
+    return y[(..., *(slice(axis.windows) for axis in axes))]
 
 
 def max_pool_with_indices(count: int, x: Array, *options: Any) -> tuple[Array, Array]:
@@ -52,7 +52,7 @@ def max_pool_with_indices(count: int, x: Array, *options: Any) -> tuple[Array, A
     # Each window's places in the flattened axes, with -1 for padding.
     places, inside = np.zeros((), int), np.ones((), bool)
     for i, axis in enumerate(axes):
-        own = np.arange(axis.count)[:, None] * axis.stride + np.arange(axis.size) * axis.dilation
+        own = np.arange(axis.windows)[:, None] * axis.stride + np.arange(axis.size) * axis.dilation
         own = np.expand_dims(own - axis.padding, [j for j in range(2 * count) if j % count != i])
         places, inside = places * axis.length + own, inside & (own >= 0) & (own < axis.length)
     places = np.where(inside, places, -1).reshape(*places.shape[:count], -1)
@@ -99,13 +99,13 @@ def average_pool(
     axes, divisors = _axes(count, x, size, stride, padding, 1, ceil), np.ones(())
     for axis in axes:
         starts, margin = (
-            np.arange(axis.count) * axis.stride - axis.padding,
+            np.arange(axis.windows) * axis.stride - axis.padding,
             axis.padding * counts_padding,
         )
         ends = np.minimum(starts + axis.size, axis.length + margin)
         divisors = np.multiply.outer(divisors, ends - np.maximum(starts, -margin))
-    total, divisors = _reduce(x, 0, lax.add, axes), jnp.asarray(divisor or divisors, x.dtype)
-    return lax.div(total, jnp.broadcast_to(divisors, total.shape))
+    total = _reduce(x, 0, lax.add, axes)
+    return lax.div(total, jnp.full(total.shape, divisor or divisors, x.dtype))
 
 
 @lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool1d", 1)

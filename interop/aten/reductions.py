@@ -101,9 +101,9 @@ def vector_norm(x: Array, order: float, dims: Any, keep: bool) -> Array:
             (x != 0).sum(**options)
             if order == 0
             else (jnp.max if order > 0 else jnp.min)(sizes, **options)
-        )  # type: ignore[arg-type]
+        )
     powers = jnp.where(x == 0, 0.0 if order > 0 else jnp.inf, jnp.where(x == 0, 1, sizes) ** order)
-    total = powers.sum(**options)  # type: ignore[arg-type]
+    total = powers.sum(**options)
     return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
 
 

@@ -1,6 +1,7 @@
 """A module as a graph of the operators that have lowerings."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -50,8 +51,13 @@ def export(
 
 
 def decompositions(kept: Collection[Any]) -> dict[Any, Any]:
+    return {operator: fn for operator, fn in _all_decompositions().items() if operator not in kept}
+
+
+@functools.cache
+def _all_decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize() | get_decompositions(DECOMPOSED)
-    return {operator: fn for operator, fn in table.items() if operator not in kept}
+    return {operator: fn for operator, fn in table.items() if operator.namespace == "aten"}
 
 
 def _mark_detached(module: torch.fx.GraphModule) -> None:
@@ -96,6 +102,7 @@ def _with_values(module: torch.nn.Module) -> Iterator[None]:
     stand_ins: dict[int, torch.Tensor] = {}
     with contextlib.ExitStack() as stack:
         for layer in module.modules():
+            tensors: Any
             for tensors in layer._parameters, layer._buffers:
                 for name, old in list(tensors.items()):
                     if old is not None and old.is_meta:
@@ -106,5 +113,5 @@ def _with_values(module: torch.nn.Module) -> Iterator[None]:
                             else new
                         )
                         stack.callback(tensors.__setitem__, name, old)
-                        tensors[name] = stand_ins.setdefault(id(old), new)  # type: ignore[assignment]
+                        tensors[name] = stand_ins.setdefault(id(old), new)
         yield

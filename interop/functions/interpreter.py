@@ -24,7 +24,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?:\s+(\S.*))?')
 class Interpreter:
     """Sizes are Python integers here, so dynamic axes are traced anew for each shape."""
 
-    def __init__(self, module: torch.fx.GraphModule, lowerings: Mapping[Any, Lowering]) -> None:
+    def __init__(self, module: Any, lowerings: Mapping[Any, Lowering]) -> None:
         self._nodes = list(module.graph.nodes)
         self._steps: dict[Any, Any] = {}
         self.missing: defaultdict[str, dict[str, None]] = defaultdict(dict)
@@ -33,7 +33,7 @@ class Interpreter:
             if node.op == "get_attr":
                 self._steps[node] = inner = Interpreter(
                     module.get_submodule(node.target), lowerings
-                )  # type: ignore[arg-type]
+                )
                 self.is_random |= inner.is_random
                 for name, places in inner.missing.items():
                     self.missing[name] |= places

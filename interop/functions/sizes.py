@@ -9,7 +9,9 @@ class Sizes:
     """Export notes each test that the module made of a dynamic size, and took one side of."""
 
     def __init__(self, examples: list[torch.Tensor], ranges: dict[Any, Any]) -> None:
-        symbolic = [size for x in examples for size in x.shape if isinstance(size, torch.SymInt)]
+        symbolic: list[Any] = [
+            size for x in examples for size in x.shape if isinstance(size, torch.SymInt)
+        ]
         self.shapes = [tuple(map(_expression, x.shape)) for x in examples]
         guards = symbolic[0].node.shape_env.guards if symbolic else []
         self._conditions = [guard.expr for guard in guards]

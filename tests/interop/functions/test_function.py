@@ -16,7 +16,7 @@ import jaxcache as jc
 from tests import llamas
 from tests.twins import TorchParts, assert_close, shaken
 
-pytestmark = pytest.mark.usefixtures("exact_products", "small_budgets")
+pytestmark = pytest.mark.usefixtures("exact_products", "small_budgets", "quick_compiles")
 
 
 def converted(run, *examples, **options):
@@ -143,8 +143,6 @@ def test_dynamic_axes_and_vmap(tiny):
         assert_close(out.logits[:, -1], want.logits[:, -1], 1e-4)
     one = lambda ids, mask: fn(weights, input_ids=ids[None], attention_mask=mask[None])[0][0]  # noqa: E731
     assert_close(jax.vmap(one)(ids.numpy(), mask.numpy()), np.asarray(out.logits), 1e-4)
-    with pytest.raises(ValueError, match=r"attention_mask'\] is \(2, 9\)"):
-        fn(weights, input_ids=ids, attention_mask=mask[:2])
     with pytest.raises(OverflowError, match="do not fit in int32"):
         fn(weights, input_ids=ids + 2**40, attention_mask=mask)
 
@@ -157,6 +155,13 @@ def test_inputs_must_be_like_the_examples():
         fn(jnp.zeros(3))
     with pytest.raises(ValueError, match="needs an example of 2 or more"):
         converted(torch.sin, torch.ones(1), dynamic=[0])
+
+
+def test_sizes_that_must_agree_are_checked():
+    fn = converted(torch.add, torch.ones(3), torch.ones(3), dynamic={0: [0], 1: [-1]})
+    assert fn(jnp.ones(5), jnp.ones(5)).sum() == 10
+    with pytest.raises(ValueError, match=r"input \[1\] is \(4,\)"):
+        fn(jnp.ones(5), jnp.ones(4))
 
 
 def test_a_size_that_the_module_branches_on_is_held_to_its_side():

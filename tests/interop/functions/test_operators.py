@@ -18,6 +18,8 @@ import interop.aten
 from interop.aten.registry import LOWERINGS, Call
 from interop.functions.exporting import DECOMPOSED, decompositions
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 aten = torch.ops.aten
 # For each operator, how many fp32 calls to check, and half as many of other dtypes.
 SAMPLES = int(os.environ.get("OPERATOR_SAMPLES", "4"))
@@ -33,7 +35,7 @@ LAYERS = """adaptive_avg_pool avg_pool batch_norm conv embedding group_norm laye
     max_pool pad pdist scaled_dot interpolate instance_norm"""
 WITH_NUMBERS = """add sub mul div fmod remainder bitwise_and bitwise_or bitwise_xor __lshift__
     __rshift__ fill eq ne lt le gt ge"""
-# Export makes the first three after it has traced gradients, and torch's own for the last is zero.
+# torch has none for these, or none that their lowerings are meant to have.
 NO_GRADIENT = "copy.", "detach.", "remainder.Scalar_Tensor", "as_strided_scatter", "backward"
 NO_GRADIENT += ("forward_only",)
 
@@ -73,7 +75,7 @@ def is_plain(x):
 
 
 def own_samples():
-    """Calls that no sample makes, since torch decomposes them first or they only serve gradients."""
+    """Calls that no sample makes: torch decomposes them first, or they only serve gradients."""
     x, n = torch.randn(2, 3, 5, 6), torch.randint(-9, 9, (3, 4))
     y, means, ones = x.clone().requires_grad_(), torch.randn(3), torch.rand(3) + 0.5
     layers = (
@@ -88,21 +90,10 @@ def own_samples():
         n.abs() % 9
     ).square().sum().backward()
     with torch.inference_mode():
-        for name in [
-            "add",
-            "sub",
-            "mul",
-            "div",
-            "fmod",
-            "remainder",
-            "bitwise_and",
-            "bitwise_or",
-            "bitwise_xor",
-            "__lshift__",
-            "__rshift__",
-            "fill",
-        ]:
+        for name in WITH_NUMBERS.split():
             getattr(aten, name).Scalar(n, 3)
+        aten._to_copy(x, dtype=torch.bfloat16), aten._to_copy(x * 9, dtype=torch.int64)
+        aten.lt.Scalar(n, 2.5), aten.eq.Scalar(torch.full((2,), 0.1).bfloat16(), 0.1)
         for name in "bitwise_left_shift", "bitwise_right_shift":
             getattr(aten, name).Tensor_Scalar(n, 2)
         for mode in "floor", "trunc":
@@ -136,7 +127,10 @@ def own_samples():
 
 @pytest.fixture(scope="module")
 def calls():
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng():
+    with warnings.catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
+        # Each sample seeds every backend, which takes most of the time.
+        patch.setattr(torch, "manual_seed", torch.default_generator.manual_seed)
+        torch.manual_seed(0)
         from torch.testing._internal.common_methods_invocations import op_db
 
         names = {op._schema.name[6:] for op in LOWERINGS} | set(MORE.split())
@@ -154,7 +148,7 @@ def calls():
 
 
 def is_unsupported(op, args):
-    """Each of these raises an error that names it: see `test_function.py`."""
+    """These are refused."""
     if op in (aten.index.Tensor, aten.index_put.default):
         has_mask = any(x is not None and x.dtype == torch.bool for x in args[1])
         return has_mask and (op is aten.index.Tensor or args[2].numel() > 1)
@@ -167,8 +161,19 @@ def is_unsupported(op, args):
     return False
 
 
+def has_ties(op, args):
+    """torch does not say which of two equal values comes first."""
+    return (
+        op in (aten.topk.default, aten.sort.default) and args[0].unique().numel() < args[0].numel()
+    )
+
+
 def chosen(op, calls):
-    usable = [call for _, call in sorted(calls.items()) if not is_unsupported(op, call[0])]
+    usable = [
+        call
+        for _, call in sorted(calls.items())
+        if not (is_unsupported(op, call[0]) or has_ties(op, call[0]))
+    ]
     random.Random(0).shuffle(usable)
     is_wide = [
         any(getattr(x, "dtype", 0) == torch.float32 for x in tree_leaves(call)) for call in usable
@@ -201,8 +206,11 @@ def assert_close(got, want, scale=1):
 def check(op, args, kwargs):
     leaves, treedef = jax.tree.flatten((list(args), kwargs))
     places = [i for i, x in enumerate(leaves) if torch.is_tensor(x)]
-    # torch has no gradient for a running statistic, nor for an operator that is itself a gradient.
-    floats = [i for i in places if leaves[i].dtype == torch.float32 and "backward" not in str(op)]
+    floats = [
+        i
+        for i in places
+        if leaves[i].dtype == torch.float32 and not any(x in str(op) for x in NO_GRADIENT)
+    ]
     floats = floats[:1] if "batch_norm" in str(op) else floats
     for i in places:
         leaves[i] = leaves[i].clone()
@@ -242,7 +250,6 @@ def check(op, args, kwargs):
             assert_close(jnp.where(own.isfinite().numpy(), gradients[i], own.numpy()), own, scale=5)
 
 
-@pytest.mark.xdist_group("operators")
 @pytest.mark.parametrize(
     "op",
     sorted(LOWERINGS.keys() - RANDOM - {aten.sym_size.int, aten.sym_numel.default}, key=str),
