@@ -214,7 +214,7 @@ def _error(expected: list[np.ndarray], got: list[np.ndarray]) -> float:
         forms.append(wanted.swapaxes(0, 1))
     # A few huge values, such as those of masked logits, must not hide the others.
     sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
-    scale = sizes[sizes <= 1e4 * np.quantile(sizes, 0.1)].max() if sizes.size else 1
+    scale = sizes[sizes <= 1e3 * max(np.quantile(sizes, 0.1), 1)].max() if sizes.size else 1
     errors = [math.inf]
     for x in got:
         for form in forms:

@@ -1,8 +1,12 @@
-"""The precision of a product."""
+"""Products, with their precision, in the form that each backend runs fastest."""
+
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+_FEW_ROWS = 64
 
 
 def product(pattern: str, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -13,3 +17,31 @@ def product(pattern: str, x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.einsum(
         pattern, x.astype(y.dtype), y, precision=precision, preferred_element_type=wide
     )
+
+
+def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x @ weight.T` for a `[out, in]` weight, summed and returned in fp32 or wider."""
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    out = lax.platform_dependent(rows, weight, cpu=_on_cpu, default=_dot)
+    return out.reshape(*x.shape[:-1], weight.shape[0])
+
+
+def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
+    return product("...k,nk->...n", x, y)
+
+
+def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
+    rows, (outputs, inputs) = x.shape[0], weight.shape
+    is_narrow = weight.dtype.itemsize == 2
+    if rows == 1 and is_narrow:
+        # XLA has no 16-bit matrix-vector product: `dot` would first widen the whole matrix.
+        return (weight.astype(jnp.float32) * x.astype(jnp.float32)).sum(axis=-1)[None]
+    x = x.astype(weight.dtype)
+    if rows == 1:
+        return (weight @ x[0])[None]
+    # XLA repacks a dot's right operand on every call, and shares work between threads mostly by
+    # the rows of its left one. For few rows it then pays to put the matrix on the left.
+    if isinstance(rows, int) and rows <= _FEW_ROWS and (inputs > outputs or not is_narrow):
+        # The barrier keeps XLA from folding the transpose back into the dot.
+        return lax.optimization_barrier(_dot(weight, x)).T
+    return _dot(x, weight)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxcache import kv
+from jaxcache.kv.products import project
 from jaxcache.models.layers import ACTIVATIONS, Embedding, LayerNorm, Linear, last_token, weight
-from jaxcache.models.linear import project
 
 _gelu = ACTIVATIONS["gelu"]
 
