@@ -52,13 +52,14 @@ def open_checkpoint(
         path = _find(source := Source.of(name, revision))
     if path.suffix == ".json":
         return Checkpoint(_read_shards(source, path.name, entry), source)
-    arrays, left_out = _read_file(path, entry)
+    arrays, left_out = _read_file(File.open(path), entry)
     return Checkpoint(arrays, source, left_out)
 
 
 def _find(source: Source) -> Path:
     for name in WEIGHT_FILES:
-        if (index := source.folder / (name + INDEX_SUFFIX)).exists():
+        index = source.folder / (name + INDEX_SUFFIX)
+        if index.exists() and not _is_left_over(source, name):
             return index
         source.fetch([name])
         if (source.folder / name).exists():
@@ -74,12 +75,28 @@ def _find(source: Source) -> Path:
     )
 
 
-def _read_shards(source: Source, index: str, entry: str | None) -> dict[str, Stored]:
+def _is_left_over(source: Source, name: str) -> bool:
+    """Whether the index for `name` is stale. `save_pretrained` removes no index or single file."""
+    single, index = source.folder / name, source.folder / (name + INDEX_SUFFIX)
+    if source.repository is not None or not single.exists():
+        return False
+    return not all(
+        (source.folder / shard).exists() for shard in _places(source, index.name).values()
+    )
+
+
+def _places(source: Source, index: str) -> dict[str, str]:
     check_header((source.folder / index).stat().st_size, source.folder / index)
     places = source.json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise ValueError(f"{index} in {source} has no weight_map from names to files")
     check_count(len(places), source.folder / index)
+    return places
+
+
+def _read_shards(source: Source, index: str, entry: str | None) -> dict[str, Stored]:
+    listing = File.open(source.folder / index)
+    places = _places(source, index)
     names = sorted(set(places.values()))
     for name in names:
         if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
@@ -87,7 +104,10 @@ def _read_shards(source: Source, index: str, entry: str | None) -> dict[str, Sto
     source.fetch(map(glob.escape, names))
     if missing := [name for name in names if not (source.folder / name).is_file()]:
         raise FileNotFoundError(f"{source} lacks shards that {index} lists: {', '.join(missing)}")
-    shards = {name: _read_file(source.folder / name, entry)[0] for name in names}
+    files = {name: File.open(source.folder / name) for name in names}
+    shards = {name: _read_file(file, entry)[0] for name, file in files.items()}
+    for file in listing, *files.values():  # or they may be shards of two checkpoints
+        file.check_name()
     for key, name in places.items():
         if key not in shards[name]:
             raise ValueError(f"{index} in {source} puts {key!r} in {name}, which does not hold it")
@@ -98,10 +118,16 @@ def _read_shards(source: Source, index: str, entry: str | None) -> dict[str, Sto
     return arrays
 
 
-def _read_file(path: Path, entry: str | None) -> tuple[dict[str, Stored], tuple[str, ...]]:
+def _read_file(file: File, entry: str | None) -> tuple[dict[str, Stored], tuple[str, ...]]:
+    try:
+        return _read_header(file, entry)
+    finally:  # The parsers open it again, by its name.
+        file.check_name()
+
+
+def _read_header(file: File, entry: str | None) -> tuple[dict[str, Stored], tuple[str, ...]]:
     """A file's first bytes say what it is, whatever its name."""
-    file = File.open(path)
-    start = file.read(0, min(file.size, 32))
+    path, start = file.name, file.read(0, min(file.size, 32))
     if start.startswith(b"version https://git-lfs"):
         raise ValueError(f"{path} is a git-LFS pointer, not the weights: run `git lfs pull`")
     if len(start) < 9:

@@ -19,7 +19,10 @@ _MAX_DEPTH = 32
 _MAX_NAME = 1024
 _MAX_AXES = 32
 _MAPPINGS = ("dict", "collections.OrderedDict", "collections.defaultdict")
-_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+_WRAPPERS = tuple(
+    f"torch._utils._rebuild_{name}"
+    for name in ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
+)
 _TENSORS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
 _WITH_ATTRIBUTES = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
 _STORAGES = {
@@ -173,10 +176,10 @@ def _is_tensor_like(node: Object) -> bool:
 
 
 def _unwrapped(node: Object) -> Object:
-    """The plain tensor in a parameter, or in a tensor with attributes."""
-    for _ in range(2):
+    """The plain tensor in a parameter, in a tensor with attributes, or in one saved from XLA."""
+    for _ in range(3):
         match node:
-            case Object(kind, (Object() as data, *_)) if kind in _PARAMETERS:
+            case Object(kind, (Object() as data, *_)) if kind in _WRAPPERS:
                 node = data
             case Object(kind, (Global(name), _, tuple(args), _)) if kind in _WITH_ATTRIBUTES:
                 node = Object(name, args)

@@ -17,11 +17,11 @@ from interop.checkpoints.companions import copy_companions
 from interop.checkpoints.limits import check_count
 from interop.checkpoints.reading import SUFFIXES
 from interop.checkpoints.safetensors_file import write_safetensors
-from interop.checkpoints.staging import replace_folder, staging_folder
 from interop.source import INDEX_SUFFIX, Source, SourceName
 from interop.ties import is_head, known_ties
 from jaxcache.memory.progress import bytes_bar
 from jaxcache.memory.sizes import Size, parse_size
+from jaxcache.memory.staging import exchange, staging_folder
 from jaxcache.memory.stored import Origin, Stored
 
 _SINGLE = "model.safetensors"
@@ -92,20 +92,15 @@ def write_orbax(
     target = Path(path).expanduser().resolve()
     if target.suffix in SUFFIXES:
         raise NotADirectoryError(f"{path} names a file, and an Orbax checkpoint is a folder")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        if not (target / "_CHECKPOINT_METADATA").exists():
-            raise FileExistsError(
-                f"{path} exists and is no Orbax checkpoint, so it is not replaced"
-            )
+    if (target / "_CHECKPOINT_METADATA").exists():
         _check_free([target], overwrite)
     prepared = _prepared(arrays, dtype)
     if empty := [name for name, array in prepared.items() if not array.size]:
         raise ValueError(f"{empty[0]!r} is empty, and Orbax cannot hold that: write safetensors")
     exact = Origin(is_wide=True)  # or 64-bit arrays would narrow on their way through JAX
     tree = {name: dataclasses.replace(array, origin=exact) for name, array in prepared.items()}
-    with staging_folder(target) as staged, _bar(prepared, progress) as bar:
-        jc.save(staged / "checkpoint", tree, on_saved=bar.update)
-        replace_folder(staged / "checkpoint", target)
+    with _bar(prepared, progress) as bar:
+        jc.save(target, tree, overwrite=True, on_saved=bar.update)
 
 
 def _prepared(arrays: Mapping[str, Any], dtype: Any) -> dict[str, Stored]:
@@ -182,8 +177,9 @@ def _write_shards(
 
 def _move_in(staged: Path, target: Path, old: list[Path], last: str) -> None:
     """The file that readers open goes first and comes last, so no mixture can ever be read."""
-    if [file.name for file in old] != [last]:
-        for file in sorted(old, key=lambda file: file.name not in (_SINGLE, _INDEX)):
-            file.unlink()
-    for file in sorted(staged.iterdir(), key=lambda file: file.name == last):
-        file.replace(target / file.name)
+    new = {x: target / x.name for x in sorted(staged.iterdir(), key=lambda x: x.name == last)}
+    gone = {*old, *(file for file in new.values() if file.is_file())}
+    if len(new) == 1 and gone == {target / last}:  # One rename, with no moment between the two.
+        gone = set()
+    order = sorted(gone, key=lambda file: file.name not in (_SINGLE, _INDEX))
+    exchange(staged, order, list(new.items()))

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from tqdm.auto import tqdm
 
 from jaxcache.generation.batching import SMALLEST_CHUNK, power_of_two
 from jaxcache.generation.model import Model
 from jaxcache.generation.routing import Routing
 from jaxcache.memory.abstract import pretend_to_move
 from jaxcache.memory.capacity import free_device_bytes
+from jaxcache.memory.interrupts import uninterrupted
 from jaxcache.memory.moves import lies_in, move
-from jaxcache.memory.progress import bytes_bar
+from jaxcache.memory.progress import bytes_bar, steps_bar
 from jaxcache.memory.stored import Tier
 from jaxcache.memory.threads import with_current_settings
 from jaxcache.memory.tiers import a_device, default_sharding, shard_bytes
@@ -84,6 +84,8 @@ class Session:
     positions for the step after.
     """
 
+    _choosing = threading.Lock()  # Two sessions for one model would each load its weights.
+
     def __init__(self, model: Model, device_memory: int | None, host_memory: int | None) -> None:
         on_cpu = a_device(default_sharding()).platform == "cpu"
         self.advance = stream(
@@ -109,13 +111,14 @@ class Session:
     def of(cls, model: Model, device_memory: int | None, host_memory: int | None) -> "Session":
         """The model's last session, or a new one if budgets or weights have changed."""
         leaves, treedef = jax.tree.flatten(model.params)
-        last = model._kept.get(cls)
-        if (
-            last is None
-            or (last._budgets, last._treedef) != ((device_memory, host_memory), treedef)
-            or any(a is not b for a, b in zip(leaves, last._originals, strict=True))
-        ):
-            last = model._kept[cls] = cls(model, device_memory, host_memory)
+        with cls._choosing:
+            last = model._kept.get(cls)
+            if (
+                last is None
+                or (last._budgets, last._treedef) != ((device_memory, host_memory), treedef)
+                or any(a is not b for a, b in zip(leaves, last._originals, strict=True))
+            ):
+                last = model._kept[cls] = cls(model, device_memory, host_memory)
         return last
 
     def widest(self, batch: int) -> int:
@@ -127,7 +130,7 @@ class Session:
         if work.key in self._layouts:
             return self._layouts[work.key]
         width = work.widest
-        with tqdm(desc="Compiling", total=2, unit="step", disable=not progress) as bar:
+        with steps_bar("Compiling", 2, progress) as bar:
             while True:
                 try:
                     layout = self._layout_at(work, width, bar if compiled else None)
@@ -173,7 +176,7 @@ class Session:
             if bar is not None:
                 bar.reset(len(calls))
                 compile_step = with_current_settings(partial(self.advance.compile, params))
-                with ThreadPoolExecutor() as pool:
+                with uninterrupted(), ThreadPoolExecutor() as pool:
                     for _ in pool.map(compile_step, *zip(*calls, strict=True)):
                         bar.update()
             self._last_tiers[work.family] = tiers

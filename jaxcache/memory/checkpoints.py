@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxcache.memory import staging
 from jaxcache.memory.spill import Directory
 
 
@@ -19,17 +21,25 @@ def save(
 ) -> None:
     """Writes `state`, a pytree, to a new folder, which appears whole or not at all.
 
+    With `overwrite`, a checkpoint that is there stays until the new one is complete.
     An NNX module or optimizer is saved as its `nnx.state`. Arrays on disk pass through host memory
     a few at a time, and none through the device. `on_saved` is given their bytes as they are done.
     """
     from jaxcache.memory import orbax_arrays as orbax  # Orbax is slow to import
 
-    if os.path.exists(path) and not overwrite:
+    target = Path(path).resolve()
+    old = [target] if target.exists() else []
+    if old and not _is_replaceable(target):
+        raise FileExistsError(f"{path} exists and is no Orbax checkpoint, so it is not replaced")
+    if old and not overwrite:
         raise FileExistsError(f"{path} already exists: give overwrite=True to replace it")
-    with orbax.checkpointer(on_saved) as checkpointer:
-        checkpointer.save(
-            os.path.abspath(path), args=orbax.saving(_as_states(state)), force=overwrite
-        )
+    # Every process writes its shards into the one folder, which the first makes and renames.
+    is_first, staged = jax.process_index() == 0, staging.staging_path(target)
+    with staging.staging_folder(target) if is_first else staging.naming_a_full_disk(target):
+        orbax.write(staged / "checkpoint", _as_states(state), on_saved)
+        if is_first:
+            staging.exchange(staged, old, [(staged / "checkpoint", target)])
+    orbax.wait_for_all_processes()
 
 
 def restore(path: str | os.PathLike[str], like: Any, *, directory: Directory = None) -> Any:
@@ -39,11 +49,11 @@ def restore(path: str | os.PathLike[str], like: Any, *, directory: Directory = N
     """
     from jaxcache.memory import orbax_arrays as orbax
 
-    with orbax.checkpointer() as checkpointer:
-        state = checkpointer.restore(
-            os.path.abspath(path), args=orbax.restoring(_as_states(like), directory)
-        )
-    return _as_modules(like, state)
+    return _as_modules(like, orbax.read(Path(path).resolve(), _as_states(like), directory))
+
+
+def _is_replaceable(path: Path) -> bool:
+    return path.is_dir() and ((path / "_CHECKPOINT_METADATA").exists() or not any(path.iterdir()))
 
 
 def _as_states(tree: Any) -> Any:

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
     """With torch and flax imported, each full search for garbage takes 0.3 s."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # perhaps by another thread, which will turn it on again
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

@@ -25,7 +25,8 @@ class File:
         """Any change to the file is an error, unless it `is_private` to this process."""
         self.name = name
         self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
+        self._closing = weakref.finalize(self, os.close, descriptor)
+        self._closing.atexit = False  # Other exit handlers may still read it.
         self._version = None if is_private else self._current_version()
         self._uncached = None
         if sys.platform == "linux":
@@ -56,6 +57,22 @@ class File:
     @property
     def size(self) -> int:
         return (self._version or self._current_version())[0]
+
+    @property
+    def is_open(self) -> bool:
+        """False only for a finalizer, in a cycle of garbage: the descriptor may be another's."""
+        return self._closing.alive
+
+    def forget(self, offset: int, nbytes: int) -> None:
+        """Notes that these bytes will not be read again."""
+        if self._uncached:
+            self._uncached.forget(offset, nbytes)
+
+    def check_name(self) -> None:
+        """Raises unless what was read by this file's name, since it was opened, came from it."""
+        is_same = os.path.samestat(os.stat(self.name), os.fstat(self._descriptor))
+        if not is_same or self._current_version() != self._version:
+            raise OSError(f"{self.name} was replaced while it was being opened: load it again")
 
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)

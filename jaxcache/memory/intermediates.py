@@ -16,6 +16,7 @@ from jaxcache.memory.batch_store import BatchStore
 from jaxcache.memory.buffers import Recycler
 from jaxcache.memory.capacity import free_host_bytes
 from jaxcache.memory.containers import open_container
+from jaxcache.memory.interrupts import uninterrupted
 from jaxcache.memory.moves import destination_of
 from jaxcache.memory.progress import batches_bar
 from jaxcache.memory.report import Report, report
@@ -212,8 +213,12 @@ def _in_turn(fetch: Callable[[int], Any], count: int, depth: int) -> Generator[A
         yield from map(fetch, range(count))
         return
     pending: collections.deque[Future[Any]] = collections.deque()
-    with contextlib.closing(Prefetcher()) as prefetcher:
-        for index in range(count):
+
+    def batch(index: int) -> Any:
+        with uninterrupted():
             for upcoming in range(index + len(pending), min(index + depth + 1, count)):
                 pending.append(prefetcher.submit(functools.partial(fetch, upcoming)))
-            yield pending.popleft().result()
+            return pending.popleft().result()
+
+    with contextlib.closing(Prefetcher()) as prefetcher:
+        yield from map(batch, range(count))

@@ -1,8 +1,12 @@
 """Teaching Orbax to write and read arrays on disk, as it does JAX arrays but a few at a time."""
 
 import asyncio
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,12 +15,15 @@ import orbax.checkpoint as ocp
 from orbax.checkpoint import type_handlers
 
 from jaxcache.memory.buffers import return_freed_memory
+from jaxcache.memory.interrupts import stop_if, uninterrupted
 from jaxcache.memory.jax_arrays import is_key
 from jaxcache.memory.moves import move
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored
 from jaxcache.memory.tiers import default_sharding, in_tier, sharding_of, tier_of
 from jaxcache.memory.transfers import waves
+
+_DAMAGE = "OUT_OF_RANGE", "DATA_LOSS", "NOT_FOUND"  # how errors of Orbax's store begin
 
 
 @dataclasses.dataclass
@@ -27,9 +34,11 @@ class _Like(ocp.ArrayRestoreArgs):
 
 class _Handler(type_handlers.ArrayHandler):
     on_saved: Callable[[int], object]
+    interrupts: list[BaseException]
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
         for wave in waves(values):
+            stop_if(self.interrupts)
             arrays = [move([x], ["host"])[0] if isinstance(x, Stored) else x for x in values[wave]]
             for write in await super().serialize(arrays, infos[wave], args and args[wave]):
                 await asyncio.to_thread(write.result)
@@ -45,13 +54,15 @@ class _Handler(type_handlers.ArrayHandler):
                 raise ValueError(f"{info.name!r} was saved as {shape}, not {arg.like.shape}")
         results: list[Any] = []
         for wave in waves([arg.like for arg in args]):
+            stop_if(self.interrupts)
             arrays = await super().deserialize(infos[wave], args[wave])
             results += map(_as_its_like, arrays, args[wave])
             return_freed_memory()
         return results
 
 
-def checkpointer(on_saved: Callable[[int], object] = id) -> ocp.Checkpointer:
+@contextlib.contextmanager
+def _checkpointer(on_saved: Callable[[int], object] = id) -> Iterator[ocp.Checkpointer]:
     registry = type_handlers.create_type_handler_registry(
         *(
             (kind, type_handlers.get_type_handler(kind))
@@ -63,14 +74,31 @@ def checkpointer(on_saved: Callable[[int], object] = id) -> ocp.Checkpointer:
     handler = _Handler(array_metadata_store=standard._array_metadata_store)
     handler.on_saved = on_saved
     registry.add(jax.Array, handler, lambda kind: issubclass(kind, jax.Array | Stored))
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+    trees, earlier = ocp.PyTreeCheckpointHandler(type_handler_registry=registry), _orbax_threads()
+    with uninterrupted() as handler.interrupts, ocp.Checkpointer(trees) as checkpointer:
+        try:
+            yield checkpointer
+        except Exception:  # Orbax raises the first error, and leaves its other threads writing.
+            for thread in _orbax_threads() - earlier:
+                thread.join()
+            raise
 
 
-def saving(state: Any) -> Any:
-    return ocp.args.PyTreeSave(state)
+def _orbax_threads() -> set[threading.Thread]:
+    threads = filter(threading.Thread.is_alive, threading.enumerate())
+    return {thread for thread in threads if type(thread).__module__.startswith("orbax.")}
 
 
-def restoring(like: Any, directory: Directory) -> Any:
+def write(path: Path, state: Any, on_saved: Callable[[int], object]) -> None:
+    with _checkpointer(on_saved) as checkpointer:
+        checkpointer.save(path, args=ocp.args.PyTreeSave(state))
+
+
+def wait_for_all_processes() -> None:
+    ocp.multihost.sync_global_processes("jaxcache:saved")
+
+
+def read(path: Path, like: Any, directory: Directory) -> Any:
     def arguments(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array | Stored | jax.ShapeDtypeStruct):
             return ocp.RestoreArgs(type(leaf))
@@ -78,7 +106,18 @@ def restoring(like: Any, directory: Directory) -> Any:
         sharding = in_tier(sharding_of(leaf) or default_sharding(), tier)
         return _Like(jax.Array, sharding=sharding, like=leaf, directory=directory)
 
-    return ocp.args.PyTreeRestore(like, restore_args=jax.tree.map(arguments, like))
+    args = ocp.args.PyTreeRestore(like, restore_args=jax.tree.map(arguments, like))
+    folder = path.stat()
+    try:
+        with _checkpointer() as checkpointer:
+            return checkpointer.restore(path, args=args)
+    except Exception as error:
+        if str(error.__cause__ or error).startswith(_DAMAGE):
+            raise ValueError(f"{path} is truncated or damaged") from error
+        raise
+    finally:  # Orbax opens each array by its path.
+        if not os.path.samestat(folder, path.stat()):
+            raise OSError(f"{path} was replaced while it was being read: restore it again")
 
 
 def _as_its_like(array: Any, arguments: _Like) -> Any:

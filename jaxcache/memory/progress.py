@@ -17,6 +17,11 @@ def bytes_bar(label: str, total: int, shown: bool) -> Any:
     return _Bar(desc=label, total=total, unit="B", unit_scale=True, disable=not shown)
 
 
+def steps_bar(label: str, total: int, shown: bool) -> Any:
+    """As `bytes_bar`, for steps."""
+    return _Bar(desc=label, total=total, unit="step", disable=not shown)
+
+
 def batches_bar(batches: Iterable[Any], label: str, shown: bool, total: int | None = None) -> Any:
     """`batches`, with a bar once they have taken a second. Use it as a context manager."""
     return _Bar(

@@ -5,7 +5,6 @@ folder shares a file, and each part is punched out of it when its last array goe
 """
 
 import contextlib
-import errno
 import mmap
 import os
 import sys
@@ -20,6 +19,7 @@ import numpy as np
 import platformdirs
 
 from jaxcache.memory.files import File, write_at
+from jaxcache.memory.staging import NO_ROOM
 
 Directory = str | os.PathLike[str] | None
 
@@ -43,8 +43,9 @@ class _SpillFile:
         self.forked_below = 0
 
     def punch(self, start: int, nbytes: int) -> None:
+        self.reader.forget(start, nbytes)
         # After a fork, the other process may still need the bytes.
-        if hasattr(mmap, "MADV_REMOVE") and start >= self.forked_below:
+        if hasattr(mmap, "MADV_REMOVE") and start >= self.forked_below and self.reader.is_open:
             with (
                 contextlib.suppress(OSError, ValueError),  # no holes here, or nothing was written
                 mmap.mmap(self.descriptor, nbytes, offset=start) as mapped,
@@ -116,7 +117,8 @@ class Extent:
         self._file.reader.read_into(buffer[: max(self._written - offset, 0)], self._start + offset)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._written and not is_finalizing():  # by when the modules may be gone
+        # `__init__` may have been interrupted. At the very end, the modules may be gone.
+        if getattr(self, "_written", 0) and not is_finalizing():
             self._file.punch(self._start, self._written)
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -131,7 +133,7 @@ def _naming_a_full_disk(folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in NO_ROOM:
             raise
         _files.retire(folder)
         advice = "free some space, or choose another with directory= or JAXCACHE_DIR"

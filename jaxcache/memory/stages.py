@@ -1,9 +1,10 @@
 """`Stages`: values that take turns on the device."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, Self, final
@@ -11,6 +12,7 @@ from typing import Any, Protocol, Self, final
 import jax
 
 from jaxcache.memory.frameworks import framework_of
+from jaxcache.memory.interrupts import uninterrupted
 from jaxcache.memory.moves import destination_of
 from jaxcache.memory.regions import sharing
 from jaxcache.memory.report import report
@@ -51,6 +53,12 @@ class Cargo(Protocol):
     def close(self) -> None: ...
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Block:
+    wanted: list[Part]
+    awaited: list[Part]  # which it prefetches
+
+
 @final
 class Stages(Holder):
     """Named values, packed on the host or on disk, that are on the device only while in use.
@@ -89,8 +97,7 @@ class Stages(Holder):
         self._lock = threading.RLock()
         self._closed = False
         self._present: set[Part] = set()
-        self._users: Counter[Part] = Counter()  # the open blocks that use each part
-        self._awaited: Counter[Part] = Counter()  # and those that prefetch it
+        self._blocks: set[_Block] = set()  # those that are open
         self._ahead: dict[Part, Future[Any]] = {}
         self._prefetcher = Prefetcher()
 
@@ -109,25 +116,21 @@ class Stages(Holder):
             raise TypeError(f"use takes the names of stages: there are {self.names}")
         upcoming = [prefetch] if isinstance(prefetch, str) else list(prefetch or ())
         with self._lock:
-            wanted, awaited = self._parts(names), self._parts(upcoming)
-            self._users.update(wanted)
-            self._awaited.update(awaited)
+            block = _Block(self._parts(names), self._parts(upcoming))
         try:
-            with self._lock:
-                self._bring(wanted, awaited)
+            with self._lock, uninterrupted():
+                self._blocks.add(block)
+                self._bring(block.wanted, block.awaited)
                 values = tuple(map(self._cargo.value, names))
             yield values if len(names) > 1 else values[0]
+            self._end(block)  # A Ctrl-C may come just before this holds it back.
         finally:
-            with self._lock, contextlib.ExitStack() as each:
-                self._users -= Counter(wanted)
-                self._awaited -= Counter(awaited)
-                for part in self._present.intersection(wanted).difference(self._users):
-                    each.callback(self._leave, part)
+            self._end(block)
 
     def close(self) -> None:
         """Drops what was prefetched, and ends the stages' use. Modules become ordinary again."""
-        with self._lock:
-            if self._users:
+        with self._lock, uninterrupted():
+            if self._blocks:
                 raise RuntimeError("a stage is in use: close after its block")
             if not self._closed:
                 self._drop_unwanted()
@@ -136,7 +139,7 @@ class Stages(Holder):
                 self._closed = True
 
     def contents(self) -> Any:
-        with self._lock:
+        with self._lock, uninterrupted():
             fetched = [future.result() for future in self._ahead.values() if not future.exception()]
             return self._cargo.contents(), fetched
 
@@ -163,8 +166,18 @@ class Stages(Holder):
             if part not in self._present and part not in self._ahead:
                 self._ahead[part] = self._prefetcher.submit(part.prefetch())
 
+    def _end(self, block: _Block) -> None:
+        if block not in self._blocks:
+            return
+        with self._lock, uninterrupted(), contextlib.ExitStack() as each:
+            self._blocks.remove(block)
+            others = (other.wanted for other in self._blocks)
+            for part in self._present.intersection(block.wanted).difference(*others):
+                each.callback(self._leave, part)
+
     def _drop_unwanted(self) -> None:
-        for part in set(self._ahead).difference(self._users, self._awaited):
+        needed = (block.wanted + block.awaited for block in self._blocks)
+        for part in set(self._ahead).difference(*needed):
             if not (future := self._ahead.pop(part)).cancel():
                 future.exception()  # waits, so that its memory is free before more is taken
 

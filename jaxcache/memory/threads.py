@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxcache.memory.frameworks import Span, frameworks
+from jaxcache.memory.interrupts import stop_if, uninterrupted
 from jaxcache.memory.stored import PIECE_BYTES
 
 P = ParamSpec("P")
@@ -31,9 +32,10 @@ def run_reads(reads: Sequence[Callable[[], Any]], nbytes: int) -> None:
     """Runs `reads`, which copy `nbytes` in all, in as many threads as that is worth."""
     remaining = iter(reads)
 
-    def drain() -> None:
+    def drain(interrupts: list[BaseException]) -> None:
         try:
             for read in remaining:
+                stop_if(interrupts)
                 read()
         finally:  # After an error or an interrupt, the other threads find nothing left.
             for _ in remaining:
@@ -41,10 +43,11 @@ def run_reads(reads: Sequence[Callable[[], Any]], nbytes: int) -> None:
 
     helpers = min(_READERS, len(reads), nbytes // PIECE_BYTES) - 1
     if helpers < 1:
-        return drain()
-    with reader_pool() as pool:
-        started = [pool.submit(drain) for _ in range(helpers)]
-        drain()
+        return drain([])
+    # No thread may outlive the call: its caller then frees the memory or closes the file.
+    with uninterrupted() as interrupts, reader_pool() as pool:
+        started = [pool.submit(drain, interrupts) for _ in range(helpers)]
+        drain(interrupts)
     for helper in started:
         helper.result()
     return None
@@ -83,7 +86,10 @@ def with_current_settings(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 class Prefetcher:
-    """Makes calls in order, in a thread that ends soon after them even if nobody closes it."""
+    """Makes calls in order, in a thread that ends soon after them even if nobody closes it.
+
+    Submit them, and wait for them, `uninterrupted`.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -102,7 +108,7 @@ class Prefetcher:
 
     def close(self) -> None:
         """Drops the calls that have not begun, and waits for the thread to end."""
-        with self._changed:
+        with uninterrupted(), self._changed:
             thread = self._thread
             self._calls = deque([None] if thread else [])
             self._changed.notify()

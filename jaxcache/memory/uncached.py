@@ -24,13 +24,14 @@ _DIRECT_READS = 30
 class UncachedReader:
     """Takes over those reads of an open file that keep missing the page cache."""
 
+    _local = threading.local()  # one scratch buffer for each thread, however many files it reads
+
     def __init__(self, descriptor: int) -> None:
         """Raises `OSError` if the file system has no direct reads."""
         self._cached = descriptor
         self._direct = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
-        weakref.finalize(self, os.close, self._direct)
-        self._direct_reads_left: dict[int, int] = {}
-        self._local = threading.local()
+        weakref.finalize(self, os.close, self._direct).atexit = False
+        self._direct_reads_left: dict[int, int] = {}  # by a range's start, in smallest reads
 
     def read_into(self, buffer: np.ndarray, offset: int) -> int:
         """Fills `buffer` if that is best done around the cache. Returns the bytes filled."""
@@ -50,13 +51,17 @@ class UncachedReader:
             filled += len(part)
         return filled
 
+    def forget(self, offset: int, nbytes: int) -> None:
+        for key in range(offset // _SMALLEST_READ, (offset + nbytes) // _SMALLEST_READ):
+            self._direct_reads_left.pop(key, None)
+
     def _goes_direct(self, offset: int, nbytes: int) -> bool:
-        left = self._direct_reads_left.get(offset)
+        left = self._direct_reads_left.get(key := offset // _SMALLEST_READ)
         if left == 0 and not self._is_cached(offset + nbytes // 2):
             left = _DIRECT_READS + 1
         # The first read of a range, and the last of a direct spell, go through the cache.
-        self._direct_reads_left[offset] = max((left or 0) - 1, 0)
-        return self._direct_reads_left[offset] > 0
+        self._direct_reads_left[key] = left = max((left or 0) - 1, 0)
+        return left > 0
 
     def _is_cached(self, offset: int) -> bool:
         try:

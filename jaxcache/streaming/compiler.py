@@ -83,7 +83,8 @@ class Compiler:
         key = current_settings(), arguments.treedef, ties, tuple(map(as_traced, arguments.specs))
         if key not in self._traces:
             donated = arguments.having(self.donated)
-            self._traces[key] = trace_call(self.fn, arguments, ties, donated, self.out_shardings)
+            trace = trace_call(self.fn, arguments, ties, donated, self.out_shardings)
+            self._traces.setdefault(key, trace)  # Another thread may be planning with its own.
         return self._traces[key]
 
     def _job(self, arguments: Arguments) -> Job:
@@ -110,9 +111,10 @@ class Compiler:
     def plan(self, arguments: Arguments, budget: int | None = None) -> Plan:
         budget = self._call_budget(arguments) if budget is None else budget
         key = self.trace(arguments), arguments.key
-        if key not in self._plans or self._plans[key][0] != budget:
-            self._plans[key] = budget, make_plan(self._job(arguments), arguments.tiers, budget)
-        return self._plans[key][1]
+        if (found := self._plans.get(key)) is None or found[0] != budget:
+            plan = make_plan(self._job(arguments), arguments.tiers, budget)
+            found = self._plans[key] = budget, plan
+        return found[1]
 
     def _call_budget(self, arguments: Arguments) -> int:
         if self.device_memory is not None:

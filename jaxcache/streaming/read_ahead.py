@@ -66,11 +66,20 @@ class ReadAhead:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held by the call that is using the buffer
+        self._begin()
+
+    def _begin(self) -> None:
         self._pool = reader_pool()
         self._buffer = allocate(0)
         self._leases: list[Lease] = []
         self._from_top = False
         self._kept: tuple[list[Any], Lease] | None = None
+
+    def reset(self) -> None:
+        """Lets go of what a failed call left: threads, the buffer, and reads with their files."""
+        pool = self._pool
+        self._begin()
+        pool.shutdown()
 
     def reserve(self, nbytes: int) -> None:
         """Makes the buffer `nbytes` long, as a plan's window requires."""

@@ -14,6 +14,7 @@ from jaxcache.graph.fingerprint import fingerprint
 from jaxcache.graph.graph import Graph, Split, aval_of, variables
 from jaxcache.memory.assembler import Assembler
 from jaxcache.memory.buffers import ALIGNMENT, aligned_size
+from jaxcache.memory.interrupts import stop_if, uninterrupted
 from jaxcache.memory.moves import move
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored
@@ -45,6 +46,7 @@ class StagedRunner(Runner):
         super().__init__(plan.window)
         self._schedule = plan.schedule
         self._reader = reader
+        self._interrupts: list[BaseException] = []  # of the call that has the reader
         self._directory = directory
         self._replicated, self._shardings = replicated, shardings
         device = replicated if replicated.num_devices == 1 else None
@@ -69,22 +71,30 @@ class StagedRunner(Runner):
 
     def __call__(self, *inputs: Any) -> list[Any]:
         arrays = list(map(_as_input, inputs))
-        with self._reader.lock:
-            self._reader.reserve(self._buffer_bytes)
-            if not self._rolls:
-                return self.run(self._schedule, arrays)
-            # A decoding loop calls again with the same weights, so the last stage of one call
-            # overlaps the first fetch of the next.
-            purpose = [self._schedule, *(inputs[i] for i in self._first_sources)]
-            ahead = self._reader.claim(purpose)
-            outputs, ahead = self.run_once(self._schedule, arrays, ahead, arrays)
-            self._reader.keep(purpose, ahead)
-            return outputs
+        with self._reader.lock, uninterrupted() as self._interrupts:
+            try:
+                return self._run_on(inputs, arrays)
+            except BaseException:
+                self._reader.reset()
+                raise
+
+    def _run_on(self, inputs: Sequence[Any], arrays: list[Any]) -> list[Any]:
+        self._reader.reserve(self._buffer_bytes)
+        if not self._rolls:
+            return self.run(self._schedule, arrays)
+        # A decoding loop calls again with the same weights, so the last stage of one call
+        # overlaps the first fetch of the next.
+        purpose = [self._schedule, *(inputs[i] for i in self._first_sources)]
+        ahead = self._reader.claim(purpose)
+        outputs, ahead = self.run_once(self._schedule, arrays, ahead, arrays)
+        self._reader.keep(purpose, ahead)
+        return outputs
 
     def start(self, stage: Stage, requests: list[Request], after: Any) -> tuple[Any, Any]:
         return self._reader.start(requests, shapes(stage)), after
 
     def compute(self, stage: Stage, operands: list[Any], in_flight: Any) -> Sequence[Any]:
+        stop_if(self._interrupts)
         if in_flight is None:
             return self._executables[stage](*operands)[0]
         results, in_flight.done = self._executables[stage](*operands, *in_flight.arrays())

@@ -1,5 +1,6 @@
 """`stream`: `jax.jit` for arguments that do not fit on the device."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxcache.memory.abstract import holds_values, pretend_to_move
+from jaxcache.memory.interrupts import uninterrupted
 from jaxcache.memory.moves import move
 from jaxcache.memory.sizes import Size, parse_size
 from jaxcache.memory.spill import Directory
@@ -94,10 +96,17 @@ class Stream:
         uncompiled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
         if uncompiled or arguments.is_traced or isinstance(zero, jax.core.Tracer):
             return self._call_inline(arguments)
-        trace, compiled = self._compiler.executable(arguments, settings)
-        outputs = compiled.run(arguments.leaves)
+        try:
+            trace, compiled = self._compiler.executable(arguments, settings)
+        except ValueError as error:  # jax 0.10.2 wraps whatever stops a comparison of two treedefs.
+            if isinstance(error.__cause__, KeyboardInterrupt):
+                raise error.__cause__ from None
+            raise
         count = trace.result_tree.num_leaves
-        self._write_back(arguments, dict(zip(trace.updated, outputs[count:], strict=True)))
+        # Stopping would leave modules half updated, or holding arrays that were donated.
+        with uninterrupted() if trace.updated else contextlib.nullcontext():
+            outputs = compiled.run(arguments.leaves)
+            self._write_back(arguments, dict(zip(trace.updated, outputs[count:], strict=True)))
         result = trace.result_tree.unflatten(outputs[:count])
         return result if trace.result_ties is None else modules.tie(result, trace.result_ties)
 

@@ -42,5 +42,5 @@ def test_only_a_range_that_was_evicted_goes_around_the_cache_and_not_for_ever(pa
         reader, buffer = UncachedReader(opened.fileno()), np.zeros(100_000, np.uint8)
         assert [reader.read_into(buffer, 7) for _ in range(3)] == [0, 0, 0]
         monkeypatch.setattr(UncachedReader, "_is_cached", lambda self, offset: False)
-        assert reader.read_into(buffer, 8) == 0
+        assert reader.read_into(buffer, 100_007) == 0
         assert [reader.read_into(buffer, 7) for _ in range(31)] == [100_000] * 30 + [0]

@@ -80,9 +80,19 @@ def check_loading(folder):
     np.testing.assert_array_equal(back["1.weight"], whole[1].T)
 
 
+def check_saving(folder):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), jax.P("x"))
+    for whole in np.arange(8, dtype=np.float32).reshape(2, 4):
+        array = jax.make_array_from_callback((4,), sharding, whole.__getitem__)
+        jc.save(folder, state := jc.offload([array], "disk"), overwrite=True)
+        for shard in jc.onload(jc.restore(folder, state))[0].addressable_shards:
+            np.testing.assert_array_equal(shard.data, whole[shard.index])
+
+
 if __name__ == "__main__":
     jax.distributed.initialize(
         sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1]
     )
     check_one_process()
     check_loading(f"{sys.argv[3]}/{sys.argv[2]}")
+    check_saving(f"{sys.argv[3]}/state")

@@ -89,6 +89,37 @@ def test_a_full_disk_is_named_and_loses_nothing(park, tmp_path):
     assert jc.onload(park(value[0], "disk", directory=tmp_path)).sum() == 10
 
 
-def test_a_process_that_ends_with_arrays_on_disk_says_nothing():
-    code = "import jax, jaxcache; jax.kept = jaxcache.offload(jax.numpy.ones(2), 'disk')"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b""
+def test_a_process_that_ends_with_arrays_on_disk_can_read_them_to_the_last_and_says_nothing():
+    code = """
+import atexit
+atexit.register(lambda: print(jax.kept.read()))
+import jax, jaxcache
+jax.kept = jaxcache.offload(jax.numpy.ones(2), "disk")
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (ended.stdout, ended.stderr) == (b"[1. 1.]\n", b"")
+
+
+@on_linux
+def test_garbage_in_a_cycle_frees_nothing_in_a_file_that_took_its_descriptor(tmp_path, monkeypatch):
+    (path := tmp_path / "mine").write_bytes(content := b"x" * 9000)
+    taken = []
+    with path.open("r+b") as mine:
+        # The collector closes a file before it runs `__del__`, and a thread may open one between.
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "close", lambda number: taken.append(os.dup2(mine.fileno(), number)))
+            cycle = [jc.offload(np.ones(1000), "disk", directory=tmp_path)]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+    assert [os.close(number) for number in taken]
+    assert path.read_bytes() == content
+
+
+@on_linux
+def test_a_file_remembers_no_reads_of_arrays_that_are_gone(tmp_path):
+    parked = jc.offload([np.ones(9000 + i) for i in range(9)], "disk", directory=tmp_path)
+    jc.onload(parked)
+    history = parked[0].storage._file.reader._uncached._direct_reads_left
+    del parked[1::2]
+    assert len(history) == 5

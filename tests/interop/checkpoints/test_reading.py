@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 import interop
 import jaxcache as jc
 from jaxcache.memory.files import File
+from tests import llamas
 
 
 def test_every_dtype_reads_as_torch_wrote_it(tmp_path):
@@ -56,6 +57,12 @@ def test_the_index_decides(sharded):
     for source in folder, str(folder), folder / "model.safetensors.index.json":
         arrays = jc.onload(interop.read_checkpoint(source))
         assert {name: x.tolist() for name, x in arrays.items()} == {"a": [1, 1], "b": [5, 5]}
+
+
+def test_the_last_save_is_read_whatever_transformers_left_of_the_one_before(tmp_path):
+    for vocab_size, max_shard_size in (10, "300KB"), (20, "1GB"), (30, "300KB"):
+        llamas.save_tiny(tmp_path, max_shard_size, vocab_size=vocab_size)
+        assert interop.read_checkpoint(tmp_path)["lm_head.weight"].shape[0] == vocab_size
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,16 @@ def rezipped(path, change=lambda name, data: data, compression=zipfile.ZIP_STORE
     return path
 
 
+def test_a_tensor_that_was_saved_from_an_xla_device(tmp_path):
+    class OnXla:
+        def __reduce__(self):  # as `Tensor._reduce_ex_internal` has it
+            args = torch.arange(3.0), torch.float32, "xla:0", False
+            return torch._utils._rebuild_device_tensor_from_cpu_tensor, args
+
+    torch.save({"w": OnXla()}, tmp_path / "model.pt")
+    assert interop.read_checkpoint(tmp_path / "model.pt")["w"].read().tolist() == [0, 1, 2]
+
+
 def test_unusual_archives(tmp_path):
     tensors, path = {"w": torch.arange(50.0)}, tmp_path / "x.bin"
     assert_same(interop.read_checkpoint(rezipped(save(path, tensors))), tensors)
