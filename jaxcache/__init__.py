@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from jaxcache import kv
+from jaxcache import kv, transforms
 from jaxcache.generation.generate import generate
 from jaxcache.generation.model import Model
 from jaxcache.memory.checkpoints import restore, save
@@ -42,6 +42,7 @@ __all__ = [
     "restore",
     "save",
     "stream",
+    "transforms",
 ]
 
 

@@ -126,6 +126,12 @@ def _requests(
         raise ValueError(f"max_new_tokens has {len(limits)} counts for {len(rows)} prompts")
     if min(limits, default=0) < 0:
         raise ValueError(f"max_new_tokens must be 0 or more, not {min(limits)}")
+    for number, (row, limit) in enumerate(zip(rows, limits, strict=True)):
+        if model.max_length is not None and len(row) + limit - 1 > model.max_length:
+            raise ValueError(
+                f"prompt {number} has {len(row):,} tokens and may get {limit:,} more, but the "
+                f"model's max_length is {model.max_length:,}"
+            )
     ends = model.eos_token_ids if ends is None else ends
     ends = frozenset(map(operator.index, ends if isinstance(ends, Iterable) else [ends]))
     inputs = jax.tree.map(_as_array, dict(inputs or {}))

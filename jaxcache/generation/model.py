@@ -18,6 +18,7 @@ class Model:
         eos_token_ids: The tokens that end a text.
         first_step_inputs: The names of the `inputs` that `step` needs only once, because it keeps
             what it makes of them in the cache, as an encoder's.
+        max_length: The most positions that `step` takes, if there is a limit.
     """
 
     params: Any = dataclasses.field(repr=False)
@@ -25,5 +26,6 @@ class Model:
     init_cache: Callable[..., Any]
     eos_token_ids: tuple[int, ...] = ()
     first_step_inputs: tuple[str, ...] = ()
+    max_length: int | None = None
     # Where `generate` keeps compiled steps and placed weights. They go when the model does.
     _kept: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)

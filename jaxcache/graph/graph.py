@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -126,9 +127,13 @@ def _aval_bytes(aval: Any) -> int:
     return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
-def from_jaxpr(jaxpr: Any) -> Graph:
-    """The graph of a jaxpr, open or closed, `pruned`."""
-    builder = _Builder()
+def from_jaxpr(jaxpr: Any, *, exact_lines: bool = False) -> Graph:
+    """The graph of a jaxpr, open or closed, `pruned`.
+
+    JAX traces a function such as `jnp.cumsum` once, so its nodes name the line of its first call.
+    With `exact_lines`, which takes longer, each names its own.
+    """
+    builder = _Builder(exact_lines)
     inputs = tuple(Var(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars)
     outputs = builder.inline(jaxpr, inputs)
     return pruned(Graph(inputs, tuple(builder.nodes), outputs, builder.constants))
@@ -163,7 +168,8 @@ def _copy_equation(aval: Any) -> Any:
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, exact_lines: bool = False) -> None:
+        self._exact_lines = exact_lines
         self.nodes: list[Node] = []
         self.constants: dict[Var, Any] = {}
         self._constant_vars: dict[int, Var] = {}
@@ -187,13 +193,23 @@ class _Builder:
     def _add(self, eqn: JaxprEqn, inputs: tuple[Atom, ...]) -> tuple[Atom, ...]:
         body = eqn.params.get(_CALLS.get(eqn.primitive.name, ""))
         if body is not None and not _must_stay_whole(eqn):
-            return self.inline(body, inputs)
+            first, results = len(self.nodes), self.inline(body, inputs)
+            if self._exact_lines and _is_part_of_jax(body):
+                for node in self.nodes[first:]:
+                    node.eqn = node.eqn.replace(source_info=eqn.source_info)
+            return results
         outputs = tuple(Var(var.aval) for var in eqn.outvars)
         # Layers that share a jitted function share its equations, whose bodies are converted once.
         if id(eqn) not in self._bodies:
-            self._bodies[id(eqn)] = tuple(map(from_jaxpr, _inner_jaxprs(eqn)))
+            convert = functools.partial(from_jaxpr, exact_lines=self._exact_lines)
+            self._bodies[id(eqn)] = tuple(map(convert, _inner_jaxprs(eqn)))
         self.nodes.append(Node(eqn, inputs, outputs, self._bodies[id(eqn)]))
         return outputs
+
+
+def _is_part_of_jax(closed: Any) -> bool:
+    place = getattr(closed, "jaxpr", closed).debug_info.func_src_info
+    return os.path.dirname(jax.__file__) + os.sep in place
 
 
 def _inner_jaxprs(eqn: JaxprEqn) -> Iterable[Any]:

@@ -99,7 +99,16 @@ def convolve(
     now, x, (channels, width) = step(positions), jnp.asarray(x), weight.shape
     if x.shape != (*now.positions.shape, channels):
         raise ValueError(f"x is {x.shape}, not [batch, tokens] of the positions and {channels}")
-    shape = x.shape[0], max(width - 1, 1) + (layer.spare if layer else 0), channels
+    taps, layer = delayed(layer, x, width, now)
+    out = jnp.asarray(sum(tap * weight[:, width - 1 - back] for back, tap in enumerate(taps)))
+    return out if layer is None else with_faults_shown(out, layer), layer
+
+
+def delayed(
+    layer: StateLayer | None, x: jax.Array, width: int, now: Step
+) -> tuple[list[jax.Array], Any]:
+    """`x` as it was 0 to `width - 1` tokens ago, with zeros before position 0, and the layer."""
+    shape = x.shape[0], max(width - 1, 1) + (layer.spare if layer else 0), x.shape[2]
     if layer is not None and layer.history.shape != shape:
         raise ValueError(f"the layer holds {layer.history.shape}, and this call needs {shape}")
     past = jnp.zeros(shape, x.dtype) if layer is None else layer.history.astype(x.dtype)
@@ -108,15 +117,12 @@ def convolve(
     places = jnp.where(is_real, shape[1] - 1 + jnp.cumsum(is_real, axis=1), -1)
     rows = jnp.arange(shape[0])[:, None]
     line = jnp.concatenate([past, jnp.zeros_like(x)], axis=1).at[rows, places].set(x, **DROP)
-    out = sum(
+    taps = [
         jnp.where((now.positions >= back)[..., None], _along_rows(line, places - back), 0)
-        * weight[:, width - 1 - back]
         for back in range(width)
-    )
-    if layer is None:
-        return jnp.asarray(out), None
-    layer = layer.advanced(_along_rows(line, now.counts[:, None] + jnp.arange(shape[1])), now)
-    return with_faults_shown(out, layer), layer
+    ]
+    kept = now.counts[:, None] + jnp.arange(shape[1])
+    return taps, layer and layer.advanced(_along_rows(line, kept), now)
 
 
 def recur(

@@ -67,6 +67,13 @@ def step(positions: Any, cache: Any = None, state_slots: Any = None) -> Step:
     )
 
 
+def last_token(x: jax.Array, positions: jax.Array) -> jax.Array:
+    """Of `x`, `[batch, tokens, ...]`, only each row's last real token."""
+    if x.shape[1] == 1:
+        return x
+    return jnp.take_along_axis(x, jnp.expand_dims(positions.argmax(axis=1), range(1, x.ndim)), 1)
+
+
 def _paged(cache: Any) -> list[Any]:
     nodes = jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, Layer))
     return [node for node in nodes if isinstance(node, Layer) and node.is_paged]

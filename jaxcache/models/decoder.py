@@ -11,7 +11,8 @@ import numpy as np
 from flax import nnx
 
 from jaxcache import kv
-from jaxcache.models.layers import ACTIVATIONS, Embedding, Linear, RMSNorm, last_token
+from jaxcache.kv.steps import last_token
+from jaxcache.models.layers import ACTIVATIONS, Embedding, Linear, RMSNorm
 from jaxcache.models.rope import Rope, Rotation
 
 

@@ -27,13 +27,6 @@ def weight(shape: tuple[int, ...], dtype: Any) -> nnx.Param[Any]:
     return nnx.Param(jax.ShapeDtypeStruct(shape, dtype))
 
 
-def last_token(x: jax.Array, positions: jax.Array) -> jax.Array:
-    """Of `x`, `[batch, tokens, width]`, only each row's last real token."""
-    if x.shape[1] == 1:
-        return x
-    return jnp.take_along_axis(x, positions.argmax(axis=1)[:, None, None], axis=1)
-
-
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, *, bias: bool, dtype: Any) -> None:
         self.weight = weight((outputs, inputs), dtype)

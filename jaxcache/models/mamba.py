@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxcache import kv
-from jaxcache.models.layers import ACTIVATIONS, Embedding, Linear, RMSNorm, last_token, weight
+from jaxcache.kv.steps import last_token
+from jaxcache.models.layers import ACTIVATIONS, Embedding, Linear, RMSNorm, weight
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,8 @@ from flax import nnx
 
 from jaxcache import kv
 from jaxcache.kv.products import project
-from jaxcache.models.layers import ACTIVATIONS, Embedding, LayerNorm, Linear, last_token, weight
+from jaxcache.kv.steps import last_token
+from jaxcache.models.layers import ACTIVATIONS, Embedding, LayerNorm, Linear, weight
 
 _gelu = ACTIVATIONS["gelu"]
 

@@ -1,0 +1,20 @@
+"""The error for a model that cannot be cached, with the line that is to blame."""
+
+from jax.extend import source_info_util
+
+from jaxcache.graph.graph import Node
+
+
+class DeployError(ValueError):
+    """The model does something that its cached form would get wrong."""
+
+
+def line_of(node: Node) -> str:
+    return source_info_util.summarize(node.eqn.source_info)
+
+
+def refusal(node: Node, cause: str) -> DeployError:
+    return DeployError(
+        f"{cause}, at {line_of(node)}. Only causal softmax attention, causal convolutions and "
+        "forward scans may carry anything from one token to another"
+    )
