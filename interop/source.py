@@ -58,7 +58,8 @@ class Source:
     def fetch(self, patterns: Iterable[str]) -> None:
         """Downloads the files that match, from the commit that the descriptions came from."""
         if self.repository is not None:
-            _download(self.repository, self.folder.name, patterns)
+            # The client warns if nothing matches, so it is also asked for a file that it has.
+            _download(self.repository, self.folder.name, [*patterns, "config.json"])
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         """The object in a JSON file. A missing file that is not `required` is an empty one."""
@@ -93,8 +94,10 @@ def _download(repository: str, revision: str | None, patterns: Iterable[str]) ->
             f"{repository!r} is neither a folder nor a model on the Hugging Face Hub "
             "(a private one needs `hf auth login`)"
         ) from error
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+    # A connection that breaks raises the HTTP library's own error, which is no `OSError`.
+    except (errors.HTTPError, errors.LocalEntryNotFoundError) as error:
+        reason = error.__cause__ or error
+        cause = str(reason).strip().partition("\n")[0] or type(reason).__name__
         raise OSError(
             f"{repository!r} is not a folder, and the Hugging Face Hub did not provide it: {cause}"
         ) from error

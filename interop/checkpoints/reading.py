@@ -64,7 +64,8 @@ def _find(source: Source) -> Path:
         source.fetch([name])
         if (source.folder / name).exists():
             return source.folder / name
-    files = sorted(path.name for path in source.folder.iterdir())
+    # The hub's client makes no folder until it has a file to put there.
+    files = sorted(path.name for path in source.folder.glob("*"))
     found = [name for name in files if name.endswith(INDEX_SUFFIX)]
     found = found or [name for name in files if name.endswith(SUFFIXES) and name[0] != "."]
     if len(found) == 1 and "-of-" not in found[0]:
