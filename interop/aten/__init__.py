@@ -2,6 +2,7 @@
 
 from interop.aten import (  # noqa: F401
     creation,
+    guarded,
     indexing,
     norms,
     pointwise,

@@ -67,3 +67,25 @@ def dropout(x: Array, rate: float, train: bool | None, *, context: Context) -> t
         return x, jnp.ones(x.shape, bool)
     is_kept = jax.random.bernoulli(context.key, 1 - rate, x.shape)
     return x * is_kept * (1 / (1 - rate) if rate < 1 else 0), is_kept
+
+
+@lowers("randint.low", is_random=True)
+def integers(low: int, high: int, size: list[int], *, context: Context) -> Array:
+    return jax.random.randint(context.key, size, cast(low, int), cast(high, int))
+
+
+@lowers("uniform", is_random=True)
+def uniform_between(x: Array, low: float, high: float, *, context: Context) -> Array:
+    return jax.random.uniform(context.key, x.shape, context.dtype, low, high)
+
+
+@lowers("normal_functional", is_random=True)
+def normal_around(x: Array, mean: float, deviation: float, *, context: Context) -> Array:
+    return mean + deviation * normal(list(x.shape), context=context)
+
+
+@lowers("exponential", is_random=True)
+def exponential(x: Array, rate: float, *, context: Context) -> Array:
+    """Never zero, as its logarithm is taken for Gumbel noise."""
+    least = jnp.finfo(context.dtype).tiny
+    return (jax.random.exponential(context.key, x.shape, widened(context.dtype)) / rate).clip(least)

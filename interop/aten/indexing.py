@@ -65,7 +65,8 @@ def _scatter(x: Array, dim: int, index: Array, source: Any, how: str) -> Array:
         how = {"add": "max", "multiply": "min"}.get(how, how)
     source = cast(source, x.dtype)
     source = source[tuple(map(slice, jnp.atleast_1d(index).shape))] if source.ndim else source
-    return getattr(jnp.atleast_1d(x).at[_places(index, dim)], how)(source).reshape(x.shape)
+    write = getattr(jnp.atleast_1d(x).at[_places(index, dim)], how)
+    return write(source, **_STRICT).reshape(x.shape)
 
 
 lowers("scatter.src scatter.value")(lambda x, dim, index, new: _scatter(x, dim, index, new, "set"))
@@ -103,7 +104,7 @@ def _product(x: Array, dim: int, index: Array, source: Array) -> Array:
 
     def multiply(x: Array, slices: Any) -> tuple[Array, None]:
         own, factor = (jnp.expand_dims(part, dim) for part in slices)
-        return x.at[_places(own, dim)].multiply(factor, unique_indices=True), None
+        return x.at[_places(own, dim)].multiply(factor, unique_indices=True, **_STRICT), None
 
     return lax.scan(multiply, x, [jnp.moveaxis(part, dim, 0) for part in (index, source)])[0]
 

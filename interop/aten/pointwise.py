@@ -27,7 +27,6 @@ _UNARY: dict[str, Any] = {name: getattr(jnp, name) for name in _SAME_NAME.split(
     "bitwise_not": jnp.invert,
 }
 _BINARY: dict[str, Any] = {
-    "atan2": jnp.arctan2,
     "maximum": jnp.maximum,
     "minimum": jnp.minimum,
     "mul.Tensor mul.Scalar": jnp.multiply,
@@ -100,7 +99,7 @@ def power_of_number(x: Array, exponent: Any) -> Array:
 @lowers("pow.Tensor_Tensor pow.Scalar", 2)
 def power(x: Array, y: Array) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.signedinteger):
-        return x**y
+        return jnp.where((x == 0) & (y == 0), 1, x) ** y
     return jnp.where((y < 0) & (abs(x) != 1), 0, x ** abs(y))
 
 

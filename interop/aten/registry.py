@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -20,17 +20,24 @@ class Lowering:
 
     Results are cast to the dtypes that torch gives. So are the first `casts` operands, which is
     torch's type promotion; if it `compares`, they take the dtype that they have in common.
+    One that `is_users` must take each keyword to which a call gives another value than the default.
     """
 
     fn: Callable[..., Any]
     casts: int = 0
     compares: bool = False
     is_random: bool = False
+    is_users: bool = False
 
-    @property
-    def keywords(self) -> set[str]:
+    def keywords(self, offered: Iterable[str]) -> set[str]:
+        """Those that `fn` takes, of `context` and the `offered`."""
         parameters = inspect.signature(self.fn).parameters.values()
-        return {x.name for x in parameters if x.kind is x.KEYWORD_ONLY}
+        names = {x.name for x in parameters if x.kind is x.KEYWORD_ONLY}
+        if self.is_users:
+            takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters)
+            own = {x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD}
+            names |= {name for name in offered if takes_all or name in own}
+        return names
 
 
 class Context(NamedTuple):
@@ -63,8 +70,11 @@ def jax_dtype(dtype: torch.dtype) -> Any:
 
 def cast(x: Any, dtype: Any) -> jax.Array:
     """A Python integer wraps, as in torch, unless it needs the 64 bits that JAX has turned off."""
-    if type(x) is int and jnp.issubdtype(dtype, jnp.integer) and jnp.dtype(dtype).itemsize < 4:
-        x = jnp.asarray(x)
+    if type(x) is int and jnp.issubdtype(dtype, jnp.integer):
+        if not jax.enable_x64.value and not -(1 << 31) <= x <= max(limits(dtype)[1], (1 << 31) - 1):
+            raise OverflowError(f"the module uses the integer {x}, which needs jax_enable_x64")
+        if jnp.dtype(dtype).itemsize < 4:
+            x = jnp.asarray(x)
     return jnp.asarray(x, dtype)
 
 
@@ -90,7 +100,8 @@ class Call:
     def __init__(self, operator: Any, lowering: Lowering, operands: Any, result: Any) -> None:
         """`operands` and `result` are torch's, real or fake."""
         self.lowering, self._operands = lowering, operands
-        self._arguments, self._keywords = operator._schema.arguments, lowering.keywords
+        self._operator, self._arguments = operator, operator._schema.arguments
+        self._keywords = lowering.keywords(x.name for x in self._arguments if x.kwarg_only)
         self._is_single = not isinstance(result, tuple | list)
         self._dtypes = [
             getattr(x, "dtype", None) for x in ([result] if self._is_single else result)
@@ -108,6 +119,10 @@ class Call:
                 positional.append(value)
             elif argument.name in self._keywords:
                 named[argument.name] = value
+            elif self.lowering.is_users and _matters(argument, value):
+                raise TypeError(
+                    f"the function for {self._operator} in operators= must take {argument.name}="
+                )
         if "context" in self._keywords:
             named["context"] = Context(dtypes[0], self._operands, key)
         for i, operand in enumerate(positional[: self.lowering.casts]):
@@ -118,6 +133,11 @@ class Call:
         pairs = zip([result] if self._is_single else result, dtypes, strict=True)
         results = [x if x is None or dtype is None else cast(x, dtype) for x, dtype in pairs]
         return results[0] if self._is_single else results
+
+
+def _matters(argument: Any, value: Any) -> bool:
+    is_placement = argument.name in ("device", "layout", "memory_format", "pin_memory")
+    return not is_placement and (isinstance(value, jax.Array) or value != argument.default_value)
 
 
 def _stand_in(operand: Any) -> Any:

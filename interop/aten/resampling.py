@@ -5,7 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array
+from torch._prims_common import is_contiguous_for_memory_format_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from interop.aten.registry import Context, lowers
 
@@ -24,9 +27,24 @@ def _steps(x: Array, sizes: Any, factors: Any) -> list[tuple[int, int, np.float3
     ]
 
 
-def nearest(shift: float, x: Array, sizes: Any, factors: Any) -> Array:
-    for dim, count, step in _steps(x, sizes, factors):
+def _ignores_factors(like: Any, counts: list[int]) -> bool:
+    """Whether torch's CPU kernel would be the one that looks for an equal or a doubled length."""
+    layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(len(counts))
+    is_small = len(counts) == 2 and sum(counts) <= 128
+    return is_small or (
+        layout is not None
+        and statically_known_true(like.shape[1] > 3)
+        and is_contiguous_for_memory_format_or_false(like, memory_format=layout)
+    )
+
+
+def nearest(shift: float, x: Array, sizes: Any, factors: Any, *, context: Context) -> Array:
+    steps = _steps(x, sizes, factors)
+    is_rounded = not shift and _ignores_factors(context.operands[0], [n for _, n, _ in steps])
+    for dim, count, step in steps:
         length = x.shape[dim]
+        if is_rounded and count in (length, 2 * length):
+            step = np.float32(length / count)
         places = (
             ((np.arange(count, dtype=np.float32) + np.float32(shift)) * step)
             .astype(int)

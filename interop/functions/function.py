@@ -1,7 +1,9 @@
 """`to_function`: a torch module as a pure function of its weights."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -9,14 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.tree_util import KeyPath, keystr
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export import Dim
 
 import interop.aten  # noqa: F401 (registers the lowerings)
 from interop.aten.registry import LOWERINGS, Lowering, jax_dtype
 from interop.functions import nesting
-from interop.functions.exporting import STOP_GRADIENT, export
-from interop.functions.interpreter import Interpreter
-from interop.functions.sizes import Sizes
+from interop.functions.program import Program
 from interop.functions.state import State
 from interop.tensors.convert import to_jax, to_torch
 from jaxcache.memory.collection import without_collecting
@@ -44,13 +44,13 @@ def to_function(
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"to_function takes a torch module, not a {type(module).__name__}")
-    lowerings = LOWERINGS | {STOP_GRADIENT: Lowering(jax.lax.stop_gradient)}
+    lowerings = dict(LOWERINGS)
     for operator, fn in (operators or {}).items():
         operator = getattr(operator, "_opoverload", operator)  # from torch.library.custom_op
         overloads = [getattr(operator, name) for name in getattr(operator, "overloads", list)()]
-        lowerings |= dict.fromkeys(overloads or [operator], Lowering(fn))
+        lowerings |= dict.fromkeys(overloads or [operator], Lowering(fn, is_users=True))
     function = Function(module, (examples, dict(kwargs or {})), dynamic, lowerings)
-    return function, function._state.weights(function._counters)
+    return function, function._state.weights()
 
 
 class Function:
@@ -67,96 +67,77 @@ class Function:
         flatten(inputs, check=False)  # which refuses an object that hides arrays
         leaves = nesting.leaves_of(inputs)
         arrays = {path: x for path, x in leaves.items() if isinstance(x, nesting.ARRAYS)}
+        _check_dynamic(dynamic, arrays)
         self._fixed = {path: x for path, x in leaves.items() if path not in arrays}
-        self._paths, self._state = list(arrays), State(module)
+        self._state, self._lowerings = State(module), lowerings
+        self._optional, self._added = _optional(module, inputs), _without_cache(module)
         self.buffers = self._state.buffers
-        device = next((x.device for x in module.parameters() if not x.is_meta), "cpu")
-
-        def call(*tensors: torch.Tensor) -> Any:
-            args, kwargs = nesting.with_leaves(inputs, dict(zip(arrays, tensors, strict=True)))
-            outputs = module(*args, **_without_cache(module) | kwargs)
-            results, self._outputs = flatten(outputs, check=False)
-            return tuple(results)
-
-        tensors = [_as_example(x, device) for x in arrays.values()]
-        axes = [_dynamic_axes(dynamic, *pair) for pair in zip(arrays, tensors, strict=True)]
-        program = export(module, call, tensors, axes, lowerings)
-        self._interpreter = Interpreter(program.graph_module, lowerings)
-        if missing := self._interpreter.missing:
-            lines = (f"  {name}: {'; '.join(places)}" for name, places in missing.items())
-            advice = "these operators have no lowering. Give one for each in operators="
-            raise NotImplementedError("\n".join([advice, *lines]))
-        self._read_signature(program)
-        outputs = self._outputs.build([np.zeros(()) for _ in self._outputs.arrays])
-        nesting.register_containers((inputs, outputs))
-        self._run = jax.jit(self._run_flat)
-
-    def _read_signature(self, program: Any) -> None:
-        """Sorts the graph's inputs into weights, constants and the caller's own."""
-        nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
-        self._weights: dict[str, int] = {}
-        self._constants: dict[int, Any] = {}
-        self._examples: dict[int, Any] = {}
-        for i, (node, spec) in enumerate(
-            zip(nodes, program.graph_signature.input_specs, strict=True)
-        ):
-            path = (spec.target or "").removeprefix("module.")
-            if spec.kind == InputKind.USER_INPUT:
-                self._examples[i] = node.meta["val"]
-            elif not node.users:
-                self._constants[i] = None
-            elif path in self._state.names:
-                self._weights[path] = i
-            elif spec.kind == InputKind.BUFFER:
-                self._constants[i] = self._state.computed(path)
-            else:
-                self._constants[i] = to_jax(program.constants[spec.target])
-        self._sizes = Sizes(list(self._examples.values()), program.range_constraints)
-        specs = program.graph_signature.output_specs
-        self._results = [i for i, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT]
-        changed = {
-            spec.target.removeprefix("module."): i
-            for i, spec in enumerate(specs)
-            if spec.kind
-            not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN)
-        }
-        if unsaved := [path for path in changed if path not in self._state.names]:
-            raise ValueError(f"the module changes {unsaved[0]!r}, which is not in its state_dict")
-        self._changed = {self._state.names[path][0]: i for path, i in changed.items()}
-        self._counters = set(filter(self._state.is_counter, self.buffers))
+        self._device = next((x.device for x in module.parameters() if not x.is_meta), "cpu")
+        self._likes = {path: _as_example(x) for path, x in arrays.items()}
+        self._axes = [_dynamic_axes(dynamic, *pair) for pair in self._likes.items()]
+        self._inputs = nesting.with_leaves(inputs, {path: np.zeros(()) for path in arrays})
+        shapes = [x.shape for x in self._likes.values()]
+        self._first = self._export(shapes, frozenset(), Dim.DYNAMIC)
+        self._programs = defaultdict(list, {frozenset[Any](): [self._first]})
 
     def __call__(self, weights: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        is_input = any(path[:2] == _KEY for path in (*self._paths, *self._fixed))
+        is_input = any(path[:2] == _KEY for path in (*self._likes, *self._fixed))
         key = None if is_input else kwargs.pop("key", None)
-        if key is None and self._interpreter.is_random:
+        omitted = self._optional.keys() - {*range(len(args)), *kwargs}
+        inputs = self._checked(nesting.leaves_of((args, kwargs)), omitted)
+        defaulted = frozenset(name for name in omitted if not self._optional[name])
+        program = self._program([x.shape for x in inputs], defaulted)
+        if key is None and program.is_random:
             raise TypeError("the module draws at random: give key=, or convert it after .eval()")
-        inputs = self._checked(nesting.leaves_of((args, kwargs)))
-        key = key if self._interpreter.is_random else None
-        results = self._run(self._state.take(weights, self._weights), inputs, key)
-        outputs = self._outputs.build([results[i] for i in self._results])
-        if not self._changed:
+        outputs, changed = program(weights, inputs, key)
+        if not (changed or self._first.changed):
             return outputs
-        like = {name: weights.get(name, results[i]).dtype for name, i in self._changed.items()}
-        return outputs, {name: results[i].astype(like[name]) for name, i in self._changed.items()}
+        return outputs, {name: x.astype(weights.get(name, x).dtype) for name, x in changed.items()}
 
-    def _run_flat(self, weights: list[Any], inputs: list[Any], key: Any) -> list[Any]:
-        values = self._constants | dict(
-            zip((*self._weights.values(), *self._examples), (*weights, *inputs), strict=True)
-        )
-        return self._interpreter([values[i] for i in range(len(values))], key)
+    def _program(self, shapes: list[tuple[int, ...]], defaulted: frozenset[Any]) -> Program:
+        """Export assumes that no dynamic size is 0 or 1, so such a size needs another graph."""
+        for program in self._programs[defaulted]:
+            if not (program.sizes.misfit(shapes) or program.sizes.unmet(shapes)):
+                return program
+        pairs = zip(shapes, self._axes, strict=True)
+        fault = self._first.sizes.misfit(shapes)
+        if not fault and all(shape[axis] > 1 for shape, axes in pairs for axis in axes):
+            fault = self._first.sizes.unmet(shapes)
+        if fault:
+            name, shape = _name(list(self._likes)[fault[0]]), shapes[fault[0]]
+            raise ValueError(f"{name} is {shape}, and the function takes {fault[1]}: see dynamic=")
+        self._programs[defaulted].append(program := self._export(shapes, defaulted, Dim.AUTO))
+        return program
 
-    def _checked(self, leaves: dict[KeyPath, Any]) -> list[jax.Array]:
+    def _export(self, shapes: list[Any], defaulted: frozenset[Any], kind: Any) -> Program:
+        args = tuple(x for i, x in enumerate(self._inputs[0]) if i not in defaulted)
+        kwargs = {name: x for name, x in self._inputs[1].items() if name not in defaulted}
+        tensors, dynamic = {}, []
+        for (path, like), shape, axes in zip(self._likes.items(), shapes, self._axes, strict=True):
+            with torch.inference_mode(False):
+                tensors[path] = torch.empty_permuted(
+                    shape, like.dim_order(), dtype=like.dtype, device=self._device
+                )
+            dynamic.append({axis: kind for axis in axes if shape[axis] > 1})
+        return Program(self._state, (args, self._added | kwargs), tensors, dynamic, self._lowerings)
+
+    def _checked(self, leaves: dict[KeyPath, Any], omitted: Collection[Any]) -> list[jax.Array]:
         """The caller's arrays, which must be like the examples."""
-        for path in (*self._paths, *leaves):
-            if path not in leaves or not (path in self._fixed or path in self._paths):
+        fixed = {path: x for path, x in self._fixed.items() if _argument(path) not in omitted}
+        # An attribute may have stopped being a leaf when its container became a pytree.
+        items = (path for path in fixed if not isinstance(path[-1], jax.tree_util.GetAttrKey))
+        for path in (*self._likes, *items, *leaves):
+            if path not in leaves or not (path in fixed or path in self._likes):
                 raise TypeError(f"{_name(path)} is in only one of the examples and this call")
-        for path, value in self._fixed.items():
+        for path, value in fixed.items():
             if isinstance(given := leaves.get(path, value), nesting.ARRAYS) or given != value:
+                is_traced = isinstance(given, jax.core.Tracer)
+                advice = "make it static under jit" if is_traced else "an array there could change"
                 raise ValueError(
-                    f"{_name(path)} was {value!r} in the examples, and is fixed at that"
+                    f"{_name(path)} was {value!r} in the examples, and is fixed at that: {advice}"
                 )
         arrays = []
-        for path, example in zip(self._paths, self._examples.values(), strict=True):
+        for path, example in self._likes.items():
             given, dtype = leaves[path], jax_dtype(example.dtype)
             array = (
                 jnp.asarray(given)
@@ -168,13 +149,11 @@ class Function:
             ):
                 raise TypeError(f"{_name(path)} is {array.dtype}, and its example was {dtype}")
             arrays.append(array.astype(dtype))
-        if fault := self._sizes.fault([array.shape for array in arrays]):
-            name, shape = _name(self._paths[fault[0]]), arrays[fault[0]].shape
-            raise ValueError(f"{name} is {shape}, and the function takes {fault[1]}: see dynamic=")
         return arrays
 
 
 _KEY = (jax.tree_util.SequenceKey(1), jax.tree_util.DictKey("key"))
+_UNKNOWN = object()
 
 
 def _name(path: KeyPath) -> str:
@@ -187,21 +166,35 @@ def _from_outside(array: Any, dtype: Any) -> Any:
         return to_jax(array, dtype if jnp.issubdtype(dtype, jnp.floating) else None)
 
 
-def _as_example(array: Any, device: Any) -> torch.Tensor:
-    """A tensor of its own, since export would take two that share memory for one input."""
-    if isinstance(array, jax.ShapeDtypeStruct):
-        array = np.zeros(array.shape, array.dtype)
-    if isinstance(array, torch.Tensor) and array.is_meta:
-        return torch.zeros_like(array, device=device)
-    tensor = to_torch(np.asarray(array) if isinstance(array, np.generic) else array).to(device)
+def _as_example(array: Any) -> torch.Tensor:
+    """A meta tensor, since tracing reads no values."""
+    if isinstance(array, torch.Tensor):
+        return torch.empty_like(array, device="meta")
+    dtype = to_torch(np.zeros((), array.dtype)).dtype
     # JAX's integers are int32 only because int64 is turned off, and torch indexes by int64.
-    is_narrowed = tensor.dtype == torch.int32 and not isinstance(array, torch.Tensor)
-    return tensor.long() if is_narrowed else tensor.contiguous()
+    return torch.empty(
+        array.shape, dtype=torch.long if dtype == torch.int32 else dtype, device="meta"
+    )
+
+
+def _argument(path: KeyPath) -> Any:
+    """The position or the keyword that a leaf is under."""
+    return getattr(path[1], "idx", getattr(path[1], "key", None))
+
+
+def _check_dynamic(dynamic: Any, paths: Collection[KeyPath]) -> None:
+    names = list(dict.fromkeys(map(_argument, paths)))
+    for name in dynamic if isinstance(dynamic, Mapping) else ():
+        if name not in names:
+            raise ValueError(f"dynamic= names {name!r}, and the examples' arrays are in {names}")
+    for axes in dynamic.values() if isinstance(dynamic, Mapping) else [dynamic]:
+        if not isinstance(axes, Collection) or not all(isinstance(x, Integral) for x in axes):
+            raise TypeError(f"dynamic= takes lists of axes, as in [0] or {{0: [0]}}, not {axes!r}")
 
 
 def _dynamic_axes(dynamic: Any, path: KeyPath, tensor: torch.Tensor) -> list[int]:
     if isinstance(dynamic, Mapping):
-        dynamic = dynamic.get(getattr(path[1], "idx", getattr(path[1], "key", None)), ())
+        dynamic = dynamic.get(_argument(path), ())
     axes = [axis % tensor.ndim for axis in dynamic if -tensor.ndim <= axis < tensor.ndim]
     if any(tensor.shape[axis] < 2 for axis in axes):
         raise ValueError(
@@ -217,3 +210,18 @@ def _without_cache(module: Any) -> dict[str, Any]:
     return (
         {"use_cache": False} if uses_cache and ("use_cache" in names or "kwargs" in names) else {}
     )
+
+
+def _optional(module: Any, inputs: Any) -> dict[Any, bool]:
+    """For each argument that may be left out, whether the module would then run as it did."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    known: dict[Any, Any] = dict(enumerate(x for x in parameters if x.kind < x.VAR_POSITIONAL))
+    known |= {x.name: x for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
+    own: dict[Any, Any] = _without_cache(module)
+    optional = {}
+    for name, value in (*enumerate(inputs[0]), *inputs[1].items()):
+        if not any(isinstance(x, nesting.ARRAYS) for x in nesting.leaves_of(value).values()):
+            default = own.get(name, known[name].default if name in known else _UNKNOWN)
+            is_same = type(default) is type(value) and default == value
+            optional[name] = is_same or default is inspect.Parameter.empty
+    return optional

@@ -126,8 +126,11 @@ def _symbolic(value: Any) -> Iterator[Any]:
 
 
 def _source(node: Any) -> str:
-    """The innermost line of the module's own code."""
-    frames = _FRAME.findall((node.meta.get("stack_trace") or "") + "\n")
+    return own_line(_FRAME.findall((node.meta.get("stack_trace") or "") + "\n"))
+
+
+def own_line(frames: Sequence[Any]) -> str:
+    """The innermost line of the module's own code, of frames that are a file, number and text."""
     own = [
         frame
         for frame in frames

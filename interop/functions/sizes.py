@@ -15,27 +15,35 @@ class Sizes:
         self.shapes = [tuple(map(_expression, x.shape)) for x in examples]
         guards = symbolic[0].node.shape_env.guards if symbolic else []
         self._conditions = [guard.expr for guard in guards]
+        self._conditions += [size >= 2 for size in map(_expression, symbolic)]
         for size, bounds in ranges.items():
             self._conditions += [size >= bounds.lower, size <= bounds.upper]
 
-    def fault(self, shapes: list[tuple[int, ...]]) -> tuple[int, str] | None:
-        """The number of an input that does not fit, and what it would have to be."""
-        known: dict[Any, int] = {}
-        for shape, wanted in zip(shapes, self.shapes, strict=True):
-            for size, own in zip(shape, wanted, strict=False):
-                if getattr(own, "is_Symbol", False):
-                    known.setdefault(own, size)
+    def misfit(self, shapes: list[tuple[int, ...]]) -> tuple[int, str] | None:
+        """The number of an input whose shape does not fit, and what it would have to be."""
+        known = self._known(shapes)
         for i, (shape, wanted) in enumerate(zip(shapes, self.shapes, strict=True)):
             if shape != tuple(x if isinstance(x, int) else x.subs(known) for x in wanted):
                 return i, str(wanted)
-        # Export assumes that no dynamic size is 0 or 1, and that its graph serves those as well.
-        known = {symbol: max(size, 2) for symbol, size in known.items()}
+        return None
+
+    def unmet(self, shapes: list[tuple[int, ...]]) -> tuple[int, str] | None:
+        """The same, for shapes that fit, but that would take the other side of a test."""
+        known = self._known(shapes)
         for condition in self._conditions:
             if condition.free_symbols <= known.keys() and not condition.subs(known):
                 uses = (condition.free_symbols.intersection(shape) for shape in self.shapes)
                 i = next((i for i, used in enumerate(uses) if used), 0)
                 return i, f"{self.shapes[i]} with {condition}"
         return None
+
+    def _known(self, shapes: list[tuple[int, ...]]) -> dict[Any, int]:
+        known: dict[Any, int] = {}
+        for shape, wanted in zip(shapes, self.shapes, strict=True):
+            for size, own in zip(shape, wanted, strict=False):
+                if getattr(own, "is_Symbol", False):
+                    known.setdefault(own, size)
+        return known
 
 
 def _expression(size: Any) -> Any:

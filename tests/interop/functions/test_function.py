@@ -174,6 +174,104 @@ def test_a_size_that_the_module_branches_on_is_held_to_its_side():
         fn(jnp.ones(8))
 
 
+def test_a_size_of_one_takes_its_own_branch_of_the_module_as_it_was():
+    module = TorchParts(
+        lambda m, x: m.drop(m.a(x - x.mean(0) if x.shape[0] > 1 else x)).squeeze(),
+        a=nn.Linear(3, 2),
+        drop=nn.Dropout(),
+    ).eval()
+    fn, weights = interop.to_function(module, torch.ones(4, 3), dynamic=[0])
+    inputs = [torch.randn(rows, 3) for rows in (1, 2)]
+    wanted, weights = list(map(module, inputs)), jax.tree.map(jnp.array, weights)
+    module.train().half()
+    for x, want in zip(inputs, wanted, strict=True):
+        assert_close(jax.jit(fn)(weights, x.numpy()), want)
+    assert (module.training, module.a.weight.dtype) == (True, torch.half)
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "kind", "words"),
+    [
+        ({"input": [0]}, ValueError, r"names 'input', and the examples' arrays are in \[0\]"),
+        ({0: 0}, TypeError, "takes lists of axes"),
+        ([0], ValueError, "^the module fixes the length of axis 0 of array 0"),
+    ],
+)
+def test_bad_dynamic_axes_are_named(dynamic, kind, words):
+    with pytest.raises(kind, match=words):
+        interop.to_function(nn.LSTM(2, 2), torch.ones(2, 1, 2), dynamic=dynamic)
+
+
+def test_an_omitted_argument_takes_the_modules_default():
+    class Scaled(nn.Module):
+        def forward(self, x, scale=1.0, **options):
+            return x * scale + options.get("shift", 0)
+
+    x = jnp.ones(())
+    fn, weights = interop.to_function(Scaled(), x, 5.0, kwargs={"shift": 2})
+    assert (fn(weights, x, 5.0, shift=2), fn(weights, x, shift=2), fn(weights, x, 5.0)) == (7, 3, 5)
+    with pytest.raises(ValueError, match="make it static"):
+        jax.jit(fn)(weights, x, 5.0)
+
+
+def with_buffers(run, persistent=True, **buffers):
+    layer = TorchParts(run)
+    for name, value in buffers.items():
+        layer.register_buffer(name, value, persistent)
+    return nn.Sequential(layer)
+
+
+def test_assigned_buffers_are_returned_and_integers_stay_exact():
+    def run(m, x):
+        m.mean, m.last, m.count = m.mean * 0.9 + x, m.mean, m.count + 2
+        m.count.data = m.count - 1
+        m.total.data = m.total.data + x
+        return m.last * (m.count % 10) + m.total
+
+    vectors = {name: torch.randn(3) for name in ("mean", "last", "total")}
+    module, x = with_buffers(run, count=torch.tensor(123456789), **vectors), torch.randn(3)
+    fn, weights = interop.to_function(module, x)
+    for _ in range(2):
+        y, weights = fn(weights, x)
+        assert_close(y, module(x))
+    assert weights["0.count"].item() == 123456791
+    for name, want in module.state_dict().items():
+        assert_close(weights[name], want)
+
+
+@pytest.mark.parametrize(("size", "persistent"), [(3, False), (1, True), (None, True)])
+def test_an_assignment_that_cannot_be_returned_is_refused(size, persistent):
+    def run(m, x):
+        m.total = x if m.total is None else m.total + x
+        return m.total
+
+    module = with_buffers(run, persistent, total=size and torch.ones(size))
+    with pytest.raises(ValueError, match=r"the module changes '0\.total'"):
+        interop.to_function(module, torch.ones(3))
+
+
+def test_an_integer_that_needs_64_bits_is_named_and_x64_serves_it():
+    fn = converted(lambda x: x.masked_fill(x > 0, torch.iinfo(torch.long).max), N)
+    with pytest.raises(OverflowError, match="needs jax_enable_x64"):
+        fn(N)
+    with jax.enable_x64():
+        run = lambda x: (x + 100000) * 100003 % 7  # noqa: E731
+        assert_close(converted(run, N)(N), run(N))
+
+
+def test_a_negative_index_scatters_nothing():
+    fn = converted(lambda i: torch.zeros(3).scatter(0, i, 1.0), torch.tensor([0, 1]))
+    assert fn(jnp.array([-1, 0])).tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("width", [4, 110])
+def test_nearest_neighbours_are_those_of_torchs_kernel(layout, width):
+    x = torch.randn(1, 4, 4, width).contiguous(memory_format=layout)
+    run = lambda x: F.interpolate(x, scale_factor=(2.2, 1.2))  # noqa: E731
+    assert_close(converted(run, x)(x), run(x))
+
+
 def test_tied_weights_are_one_and_buffers_get_no_gradient():
     module = TorchParts(
         lambda m, x: m.b(m.norm(m.a(x))),
@@ -190,6 +288,8 @@ def test_tied_weights_are_one_and_buffers_get_no_gradient():
         assert_close(gradients[name], parameter.grad)
     assert fn.buffers == dict(module.named_buffers()).keys()
     assert not any(gradients[name].any() for name in fn.buffers)
+    weights = jax.tree.map(lambda x: 2 * x, weights)
+    module.load_state_dict(interop.to_torch(weights, like=module.state_dict()), strict=False)
     weights["b.weight"] = weights.pop("a.weight")
     assert_close(fn(weights, x), module(x))
     with pytest.raises(
@@ -230,6 +330,9 @@ def test_training_under_a_budget_follows_torch():
         (lambda x: F.dropout1d(x[:, None], 0.5), 1, 1),
         (lambda x: torch.rand(x.shape) - torch.rand_like(x), 0, 6**-0.5),
         (lambda x: torch.randn(x.shape) - torch.randn_like(x), 0, 2**0.5),
+        (lambda x: torch.randint(2, 4, x.shape), 2.5, 0.5),
+        (lambda x: x.clone().normal_(1, 0.5) + x.clone().uniform_(1, 2), 2.5, 3**-0.5),
+        (lambda x: x.clone().exponential_(2), 0.5, 0.5),
         (lambda x: torch.randperm(len(x)) / len(x), 0.5, 12**-0.5),
         (
             lambda x: F.scaled_dot_product_attention(x[:, None], *[x[:1, None]] * 2, dropout_p=0.2),
@@ -281,7 +384,22 @@ def test_missing_operators_are_all_named_with_their_lines_and_can_be_added():
     assert_close(fn(weights, x), Exotic()(x))
 
 
-@pytest.mark.parametrize("run", [lambda x: x[x > 0], torch.nonzero, lambda x: x * x.sum().item()])
+def test_an_operators_keywords_reach_its_function():
+    run, x = lambda x: torch.linalg.solve(x, x.T + 1, left=False), torch.tensor([[2.0, 1], [0, 3]])
+
+    def solve(a, b, left=True):
+        return jnp.linalg.solve(a, b) if left else b @ jnp.linalg.inv(a)
+
+    for own in solve, lambda *args, **kwargs: solve(*args, **kwargs):
+        assert_close(converted(run, x, operators={torch.ops.aten.linalg_solve: own})(x), run(x))
+    with pytest.raises(TypeError, match="must take left="):
+        converted(run, x, operators={torch.ops.aten.linalg_solve: jnp.linalg.solve})(x)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [lambda x: x[x > 0], torch.nonzero, lambda x: x * x.sum().item(), lambda x: x if x[0] else -x],
+)
 def test_a_size_that_depends_on_values_is_refused(run):
     with pytest.raises(NotImplementedError, match="depends on values"):
         converted(run, torch.ones(3))

@@ -30,7 +30,8 @@ RANDOM = {op for op, x in LOWERINGS.items() if x.is_random} - {
 UNSET = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default}
 # The samples of these functions reach the operators that have none under their own name.
 MORE = """__getitem__ cdist conj fft.fft2 fft.irfft2 fft.rfft2 log_softmax softmax
-    linalg.vector_norm max_pool2d_with_indices_backward rsub __rmod__ __rpow__ __rdiv__"""
+    linalg.vector_norm max_pool2d_with_indices_backward special.xlog1py
+    rsub __rmod__ __rpow__ __rdiv__"""
 LAYERS = """adaptive_avg_pool avg_pool batch_norm conv embedding group_norm layer_norm linear
     max_pool pad pdist scaled_dot interpolate instance_norm"""
 WITH_NUMBERS = """add sub mul div fmod remainder bitwise_and bitwise_or bitwise_xor __lshift__
@@ -122,6 +123,7 @@ def own_samples():
         z = torch.complex(x, x + 1)
         aten.real(z), aten.imag(z), aten._conj(z), aten.view_as_real(z), aten.detach(x)
         aten._embedding_bag(x[0, 0], n[0] % 5, torch.tensor([0, 1, 1]), False, 1)
+        aten._euclidean_dist(x, x + 1)
         aten.as_strided(x.transpose(1, 3), [2, 3], [7, 2], 1)
 
 
@@ -212,6 +214,7 @@ def check(op, args, kwargs):
         if leaves[i].dtype == torch.float32 and not any(x in str(op) for x in NO_GRADIENT)
     ]
     floats = floats[:1] if "batch_norm" in str(op) else floats
+    floats = floats[:2] if "cross_entropy" in str(op) else floats
     for i in places:
         leaves[i] = leaves[i].clone()
     arrays = {i: interop.to_jax(leaves[i]) for i in places}
