@@ -19,6 +19,7 @@ ON_CPU, ON_GPU = (
         "caches",
         "serving",
         "modules",
+        "deploy",
         "training",
         "finetune",
         "large_step",

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from interop.tensors.capture import capture_inputs
     from interop.tensors.convert import to_jax, to_torch
     from interop.tensors.modules import module_stages
+    from interop.unported import model_factory
     from interop.weights.comparison import Comparison, compare
     from interop.weights.loading import load_into
     from interop.weights.saving import state_dict
@@ -30,6 +31,7 @@ __all__ = [
     "load_into",
     "load_model",
     "load_tokenizer",
+    "model_factory",
     "module_stages",
     "read_checkpoint",
     "state_dict",
@@ -45,6 +47,7 @@ _LAZY = {
     "capture_inputs": "tensors.capture",
     "compare": "weights.comparison",
     "load_into": "weights.loading",
+    "model_factory": "unported",
     "module_stages": "tensors.modules",
     "state_dict": "weights.saving",
     "to_function": "functions.function",

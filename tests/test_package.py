@@ -29,5 +29,8 @@ def test_the_examples_in_the_docs_run(page):
 def test_the_notebooks_run(path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
-    assert any("image/png" in output.get("data", ()) for c in cells for output in c["outputs"])
+    kinds = {
+        kind for cell in cells for output in cell["outputs"] for kind in output.get("data", ())
+    }
+    assert kinds & {"image/png", "image/svg+xml"}
     exec("\n".join("".join(cell["source"]) for cell in cells), {})

@@ -7,7 +7,7 @@ from interop.checkpoints.reading import open_checkpoint
 from interop.checkpoints.writing import write_checkpoint, write_orbax
 from interop.cli.options import add_checkpoint_options, size
 from interop.cli.terminal import one_line
-from interop.models import DTYPES
+from interop.configs.checkpoint import DTYPES
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

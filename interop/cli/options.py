@@ -2,7 +2,7 @@
 
 import argparse
 
-from interop.models import DTYPES
+from interop.configs.checkpoint import DTYPES
 from jaxcache import kv
 from jaxcache.memory.sizes import parse_size
 

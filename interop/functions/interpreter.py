@@ -1,5 +1,6 @@
 """Running an exported graph on JAX arrays."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -69,9 +70,10 @@ class Interpreter:
             else:
                 try:
                     fn: Any = _BUILT_IN.get(node.target, node.target)  # or arithmetic on sizes
-                    values[node] = (
-                        step(_as_lists(args), kwargs, own_key) if step else fn(*args, **kwargs)
-                    )
+                    with jax.named_scope(_scope(node)):
+                        values[node] = (
+                            step(_as_lists(args), kwargs, own_key) if step else fn(*args, **kwargs)
+                        )
                 except Exception as error:
                     error.add_note(f"in {node.target}, from {_source(node)}")
                     raise
@@ -127,6 +129,11 @@ def _symbolic(value: Any) -> Iterator[Any]:
 
 def _source(node: Any) -> str:
     return own_line(_FRAME.findall((node.meta.get("stack_trace") or "") + "\n"))
+
+
+def _scope(node: Any) -> str:
+    """As `file.py:line`, by which profiles and the errors of `deploy` name an operation."""
+    return os.path.basename(_source(node).partition(": ")[0])
 
 
 def own_line(frames: Sequence[Any]) -> str:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from jaxcache.memory.stored import Stored
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
@@ -29,3 +31,8 @@ class Model:
     max_length: int | None = None
     # Where `generate` keeps compiled steps and placed weights. They go when the model does.
     _kept: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+
+def check_is_read(params: dict[str, Any]) -> None:
+    if any(isinstance(weight, Stored) for weight in params.values()):
+        raise TypeError("the weights are on disk: use jc.stream(model.step), or jc.onload them")

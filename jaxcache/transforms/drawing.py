@@ -12,7 +12,7 @@ from jaxcache.graph.graph import Graph, Node
 from jaxcache.transforms.axes import Sizes
 from jaxcache.transforms.flow import Flow
 from jaxcache.transforms.info import Info
-from jaxcache.transforms.module import Module
+from jaxcache.transforms.module import Module, is_narrowed
 from jaxcache.transforms.refusals import line_of
 from jaxcache.transforms.stateful import stateful
 
@@ -41,7 +41,7 @@ def draw(module: Module, *, directory: str | os.PathLike[str] | None = None) -> 
 
 
 def picture(graph: Graph, sizes: Sizes) -> Picture:
-    mixers = Flow(graph, sizes).mixers
+    mixers = {} if is_narrowed(graph) else Flow(graph, sizes).mixers
 
     def colour(node: Node) -> str:
         is_mixing = node in mixers or node.op in ("attention", "delay", "recurrence")

@@ -52,7 +52,7 @@ def export(module: Module) -> tuple[Module, Info]:
     constants = (aval_of(var).shape for graph in short.all_graphs() for var in graph.constants)
     has_constants = any(short.sizes.tokens in shape for shape in constants)
     wanted = module.max_length or (MAX_LENGTH_WITH_CONSTANTS if has_constants else MAX_LENGTH)
-    batch, least = _prime(itertools.count(3), own), short.sizes.tokens + 1
+    batch, least = _prime(itertools.count(11), own), short.sizes.tokens + 1
     lengths = {wanted: _prime(itertools.count(max(wanted, least)), own | {batch})}
     # A model that takes less has a table of that size, or else most likely asserts a power of two.
     for limit in sorted(own | {1 << i for i in range(wanted.bit_length())}, reverse=True):

@@ -65,7 +65,9 @@ class Flow:
                 else:
                     found.add(new)
         else:
-            for atom, links in zip(node.inputs, axes.links(node), strict=True):
+            # The size of a weight that was fused may hold a prime by chance.
+            operands = node.inputs[:1] if node.op == "projection" else node.inputs
+            for atom, links in zip(operands, axes.links(node), strict=False):
                 pairs = zip(getattr(atom.aval, "shape", ()), links, strict=True)
                 crossed += [size for size, to in pairs if to is None and sizes.holds(size)]
                 found.update(

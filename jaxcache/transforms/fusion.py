@@ -1,7 +1,6 @@
 """Making one product of the projections that share an input, by joining their weights."""
 
 import dataclasses
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -79,13 +78,12 @@ def _fused(graph: Graph, fusions: list[Fusion], params: dict[str, Any]) -> Graph
 
     def fuse(editor: Editor, node: Node) -> Sequence[Atom] | None:
         if node in group_of and node not in results:
-            nodes, result = group_of[node], aval_of(node.outputs[0])
-            *cuts, total = itertools.accumulate(aval_of(x.outputs[0]).shape[-1] for x in nodes)
+            nodes = group_of[node]
+            avals = [aval_of(x.outputs[0]) for x in nodes]
+            cuts = tuple(itertools.accumulate(aval.shape[-1] for aval in avals[:-1]))
+            how = dataclasses.replace(node.params["operation"], cuts=cuts)
             inputs = node.inputs[0], weights[_names(nodes)]
-            aval = result.update(shape=(*result.shape[:-1], total))
-            out = editor.custom("projection", node.params["operation"], inputs, [aval])
-            split = functools.partial(jnp.split, indices_or_sections=cuts, axis=-1)
-            results.update(zip(nodes, editor.call(split, *out), strict=True))
+            results.update(zip(nodes, editor.custom("projection", how, inputs, avals), strict=True))
         return [results[node]] if node in results else None
 
     gone = set(itertools.chain(*weights))

@@ -22,15 +22,17 @@ from jaxcache.transforms.origins import Origins
 
 
 class _Expansion(NamedTuple):
-    """The `dims` of each head are its share of the projection `node`, from column `start` on."""
+    """The `dims` of each head are its share of result `part` of a projection, from `start` on."""
 
     node: Node
+    part: int
     dims: np.ndarray
     start: int
 
     def matrices(self, weight: Any, heads: int) -> Any:
         """`[heads, dims, rank]`."""
-        matrix = self.node.params["operation"].by_output(weight)
+        how = self.node.params["operation"]
+        matrix = jnp.split(how.by_output(weight), how.cuts)[self.part]
         return matrix.reshape(heads, -1, matrix.shape[1])[:, self.start :][:, : len(self.dims)]
 
 
@@ -56,7 +58,7 @@ def absorb_latents(graph: Graph, module: Module) -> tuple[Graph, Info]:
             and rank + len(shared) < heads * (key_dim + value_dim)
             # Keys and values are all that is made of it. A layer's input also makes the queries.
             and readers[latent] == len(projections)  # type: ignore[index]
-            and sum(aval_of(x.outputs[0]).size for x in projections)
+            and sum(aval_of(var).size for x in projections for var in x.outputs)
             == heads * (len(keys.dims) + value_dim)
         ):
             return None
@@ -88,5 +90,5 @@ def _expansion(numbers: np.ndarray, origins: Origins, evaluate: Evaluator) -> _E
             share, start = len(span) // len(numbers), int(columns[0, 0])
             wanted = np.arange(len(numbers))[:, None] * share + start + np.arange(len(dims))
             if len(span) == share * len(numbers) and (columns == wanted).all():
-                return _Expansion(node, dims, start)
+                return _Expansion(node, node.outputs.index(source), dims, start)
     return None

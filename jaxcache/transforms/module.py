@@ -32,6 +32,11 @@ class Argument(Var):
         self.index, self.places, self.is_positions = index, places, is_positions
 
 
+def is_narrowed(graph: Graph) -> bool:
+    """Whether `graph` is that of one token, whose position is one of its inputs."""
+    return any(isinstance(var, Argument) and var.index is None for var in graph.inputs)
+
+
 class Signature(NamedTuple):
     """One call that the host makes of a graph."""
 

@@ -28,6 +28,7 @@ class Projection:
     operand_dtype: Any  # that the weight is cast to
     dtype: Any
     precision: Any
+    cuts: tuple[int, ...] = ()  # between the results, if it stands for several projections
 
     def axis(self, *, of_output: bool) -> int:
         """The parameter's first axis of outputs, or of inputs."""
@@ -40,7 +41,8 @@ class Projection:
         return matrix.T if self.is_input_first else matrix
 
     def __call__(self, x: jax.Array, weight: jax.Array) -> list[jax.Array]:
-        return [_times(dataclasses.replace(self, layer=None), x, self.by_output(weight))]
+        y = _times(dataclasses.replace(self, layer=None), x, self.by_output(weight))
+        return jnp.split(y, self.cuts, axis=-1) if self.cuts else [y]
 
 
 @functools.partial(jax.jit, static_argnums=0)

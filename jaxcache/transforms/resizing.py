@@ -15,7 +15,7 @@ from jaxcache.graph.graph import Graph, Node, aval_of
 from jaxcache.transforms.axes import Place, Sizes
 from jaxcache.transforms.flow import Flow, counted_axes
 from jaxcache.transforms.info import Info
-from jaxcache.transforms.module import Argument, Module
+from jaxcache.transforms.module import Argument, Module, Weight
 from jaxcache.transforms.refusals import DeployError
 
 _SHAPE_PARAMS = {
@@ -42,7 +42,7 @@ def resized(graph: Graph, sizes: Sizes, tokens: int) -> Graph:
 
     def smaller(var: Var) -> Var:
         aval = aval_of(var)
-        if (shape := sizes.shrunk(aval.shape, tokens)) == aval.shape:
+        if (shape := sizes.shrunk(aval.shape, tokens)) == aval.shape or isinstance(var, Weight):
             return var
         aval = aval.update(shape=shape)
         if isinstance(var, Argument):

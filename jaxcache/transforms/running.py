@@ -13,7 +13,7 @@ from jaxcache.graph.graph import Atom, Graph, Node, aval_of, look_up, variables
 from jaxcache.kv.steps import last_token
 from jaxcache.memory.values import onload
 from jaxcache.transforms.axes import Places
-from jaxcache.transforms.module import Argument, Weight
+from jaxcache.transforms.module import Argument, Weight, is_narrowed
 from jaxcache.transforms.refusals import DeployError, line_of
 from jaxcache.transforms.stateful import Level, Stateful, levels_in, stateful
 
@@ -25,7 +25,7 @@ class Runner:
         for node in graph.nodes:
             if node.op in ("attention", "delay", "recurrence"):
                 raise DeployError(f"the {node.op} at {line_of(node)} was given no cached form")
-        if not any(isinstance(x, Argument) and x.index is None for x in graph.inputs):
+        if not is_narrowed(graph):
             raise DeployError("a graph was not narrowed to one token")
         self._graph, self._places, self._levels = graph, places, levels_in(graph)
         self._constants = dict(

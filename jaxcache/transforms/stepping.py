@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxcache import kv
+from jaxcache.generation.model import check_is_read
 from jaxcache.kv.steps import last_token
-from jaxcache.memory.stored import Stored
 from jaxcache.transforms.export import names_of_calls
 from jaxcache.transforms.info import Info
 from jaxcache.transforms.module import Module, whole
@@ -25,12 +25,13 @@ def set_up_caches(module: Module) -> tuple[Module, Info]:
 
 def compile_step(module: Module) -> tuple[Module, Info]:
     """Each shape compiles when it is first used. `generate` makes it part of its own program."""
+    if module.step is None:
+        raise ValueError("there is no step to compile: set_up_caches makes it")
     jitted = jax.jit(module.step, static_argnames="last_only")
 
     @functools.wraps(module.step)
     def step(params: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(weight, Stored) for weight in params.values()):
-            raise TypeError("the weights are on disk: use jc.stream(model.step), or jc.onload them")
+        check_is_read(params)
         return jitted(params, *args, **kwargs)
 
     return module.replace(step=step), Info.of(1)

@@ -71,7 +71,7 @@ def edit(path, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"model_type": "vit"}, "model_type 'vit', which is no causal language model"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type='dynamic'"),

@@ -171,6 +171,8 @@ def latent(is_summed):
         q, q_rope = jnp.split((x @ w["q"]).reshape(heads), [DIM], -1)
         c, k_rope = jnp.split(x @ w["down"], [12], -1)
         k, v = jnp.split((norm(c) @ w["up"]).reshape(heads), [DIM], -1)
+        if is_summed:
+            k, v = ((norm(c) @ w[name]).reshape(heads) for name in "kv")
         q_rope, k_rope = rope(q_rope, positions), rope(k_rope[:, :, None], positions)
         if is_summed:
             scores = jnp.einsum("bthd,bshd->bhts", q, k)
@@ -183,7 +185,7 @@ def latent(is_summed):
         return x @ w["table"].T
 
     shapes = {"q": (WIDTH, 48), "down": (WIDTH, 16), "up": (12, 56), "o": (HEADS, 6, WIDTH)}
-    return apply, random(0, table=(VOCAB, WIDTH), **shapes)
+    return apply, random(0, table=(VOCAB, WIDTH), k=(12, 32), v=(12, 24), **shapes)
 
 
 def vision_language():

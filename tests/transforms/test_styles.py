@@ -95,3 +95,15 @@ def test_projections_are_sharded_over_a_mesh(tier):
     assert specs["layers.0.o"] == specs["layers.0.down"] == jax.P("model")
     wanted = models.greedy(functools.partial(apply, params), PROMPTS[0], 5)
     assert jc.generate(model, PROMPTS[:1], 5) == [wanted]
+
+
+@pytest.mark.parametrize("widths", [(2, 9), (4, 9), (8, 9)])
+def test_a_fused_weight_may_have_any_width(widths):
+    def apply(w, tokens, positions):
+        x = w["table"][tokens]
+        return (x @ w["a"]).sum(-1, keepdims=True) * (x @ w["b"]) @ w["head"]
+
+    params = models.random(0, table=(48, 32), a=(32, widths[0]), b=(32, widths[1]), head=(9, 48))
+    model = deploy(apply, params, check=False)
+    assert "a+b" in model.params
+    models.assert_cached(model, functools.partial(apply, params), length=4)
