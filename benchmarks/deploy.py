@@ -16,7 +16,8 @@ CONTEXT, TOKENS, DEPTH, DIM = 512, 24, 30, 64
 NAMES = {
     **{name: f"self_attn.{name}_proj" for name in "qkvo"},
     **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    **{"before": "input_layernorm", "after": "post_attention_layernorm"},
+    "before": "input_layernorm",
+    "after": "post_attention_layernorm",
 }
 
 

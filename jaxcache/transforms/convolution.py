@@ -91,7 +91,7 @@ def insert_convolutions(graph: Graph, module: Module) -> tuple[Graph, Info]:
             return None
         if (source := node.inputs[0]) not in taps:
             aval, width = aval_of(source), longest[source] + 1
-            history = History(width, aval.size, aval.dtype)
+            history = History(width, aval.size, jnp.promote_types(aval.dtype, jnp.float32))
             taps[source] = editor.custom("history", history, [source], [aval] * width)
         return [taps[source][node.params["operation"].tokens]]
 

@@ -32,7 +32,8 @@ class _Expansion(NamedTuple):
     def matrices(self, weight: Any, heads: int) -> Any:
         """`[heads, dims, rank]`."""
         how = self.node.params["operation"]
-        matrix = jnp.split(how.by_output(weight), how.cuts)[self.part]
+        matrix = how.matrix(weight).T if how.is_input_first else how.matrix(weight)
+        matrix = jnp.split(matrix, how.cuts)[self.part]
         return matrix.reshape(heads, -1, matrix.shape[1])[:, self.start :][:, : len(self.dims)]
 
 

@@ -41,6 +41,8 @@ class Origins:
             return list(node.apply(list(map(self, node.inputs))))
         if node.op == "gather" and (indices := self._evaluate(node.inputs[1])) is not None:
             return list(node.apply([self(node.inputs[0]), indices]))
+        if node.op == "scatter" and (indices := self._evaluate(node.inputs[1])) is not None:
+            return list(node.apply([self(node.inputs[0]), indices, self(node.inputs[2])]))
         arrays = [atom for atom in node.inputs if aval_of(atom).ndim]
         is_copy = node.op == "convert_element_type" or (
             node.op in ops.ELEMENTWISE and not self._exact

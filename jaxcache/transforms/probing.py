@@ -10,13 +10,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
 from jaxcache.graph.editing import Editor, rewrite
 from jaxcache.graph.fingerprint import fingerprint
-from jaxcache.graph.graph import Atom, Graph, Node, aval_of, look_up, variables
+from jaxcache.graph.graph import Atom, Graph, Node, aval_of, variables
+from jaxcache.graph.widening import in_fp32
 from jaxcache.kv import masks
 from jaxcache.transforms.attention import Attention, Pairs
 from jaxcache.transforms.axes import Sizes
@@ -66,7 +66,7 @@ def learn_masks(graph: Graph, module: Module) -> tuple[Graph, Info]:
         if (key := (shape := fingerprint(probe), _layout(found), *small)) not in learnt:
             if shape not in programs:
                 small_probe = resized(probe, sizes, min(_SAMPLE, sizes.tokens))
-                programs[shape] = jax.jit(functools.partial(_in_fp32, small_probe))
+                programs[shape] = jax.jit(functools.partial(in_fp32, small_probe))
             learnt[key] = _Probe(node, programs[shape], leaves, sizes).softmax()
         known = dataclasses.replace(found, softmax=learnt[key])
         return editor.custom("attention", known, node.inputs[:count], [node.outputs[0].aval])
@@ -87,24 +87,6 @@ def _joined(feeding: Graph, weigh: Graph, terms: int) -> Graph:
 def _layout(found: Attention) -> Hashable:
     pairs = found.weights, *(term.scores for term in found.terms)
     return tuple((x.query, x.key, x.heads.tobytes()) for x in pairs)
-
-
-def _in_fp32(graph: Graph, *args: Any) -> list[Any]:
-    """16 bits would not show the scale exactly."""
-
-    def wide(x: Any) -> Any:
-        x = jnp.asarray(x)
-        return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-    values = {**graph.constants, **dict(zip(graph.inputs, args, strict=True))}
-    for node in graph.nodes:
-        operands = list(map(wide, look_up(values, node.inputs)))
-        rounds = node.op == "convert_element_type" and jnp.issubdtype(
-            node.params["new_dtype"], jnp.floating
-        )
-        results = [operands[0].astype(jnp.float32)] if rounds else node.apply(operands)
-        values.update(zip(node.outputs, results, strict=True))
-    return look_up(values, graph.outputs)
 
 
 class _Probe:

@@ -34,33 +34,33 @@ class Projection:
         """The parameter's first axis of outputs, or of inputs."""
         return (self.layer is not None) + (self.split if of_output == self.is_input_first else 0)
 
-    def by_output(self, weight: Any) -> Any:
-        """As `[outputs, inputs]`."""
+    def matrix(self, weight: Any) -> Any:
         weight = weight if self.layer is None else lax.index_in_dim(weight, self.layer, 0, False)
-        matrix = weight.reshape(math.prod(weight.shape[: self.split]), -1)
-        return matrix.T if self.is_input_first else matrix
+        return weight.reshape(math.prod(weight.shape[: self.split]), -1)
 
     def __call__(self, x: jax.Array, weight: jax.Array) -> list[jax.Array]:
-        y = _times(dataclasses.replace(self, layer=None), x, self.by_output(weight))
+        y = _times(dataclasses.replace(self, layer=None), x, self.matrix(weight))
         return jnp.split(y, self.cuts, axis=-1) if self.cuts else [y]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _times(how: Projection, x: jax.Array, matrix: jax.Array) -> jax.Array:
-    def plain(x: jax.Array, matrix: jax.Array) -> jax.Array:
-        options = {"precision": how.precision, "preferred_element_type": how.dtype}
-        return jnp.einsum("...k,nk->...n", x, matrix.astype(how.operand_dtype), **options)
+    def plain(x: jax.Array, matrix: jax.Array, dtype: Any = how.dtype) -> jax.Array:
+        pattern = "...k,kn->...n" if how.is_input_first else "...k,nk->...n"
+        options = {"precision": how.precision, "preferred_element_type": dtype}
+        return jnp.einsum(pattern, x, matrix.astype(how.operand_dtype), **options)
 
     def on_cpu(x: jax.Array, matrix: jax.Array) -> jax.Array:
+        if how.is_input_first:  # Without a wide result, XLA would widen the whole matrix.
+            y = plain(x.reshape(-1, len(matrix)), matrix, jnp.promote_types(how.dtype, jnp.float32))
+            return y.reshape(*x.shape[:-1], -1).astype(how.dtype)
         # One row is multiplied by 16-bit weights in fp32, with no wide copy of them.
-        dtype = jnp.promote_types(x.dtype, how.operand_dtype)
         is_widened = x.size == x.shape[-1] and how.operand_dtype == jnp.float32
         if not (is_widened and matrix.dtype.itemsize == 2):
-            matrix = matrix.astype(how.operand_dtype).astype(dtype)
+            matrix = matrix.astype(how.operand_dtype)
+            matrix = matrix.astype(jnp.promote_types(x.dtype, how.operand_dtype))
         return project(x, matrix).astype(how.dtype)
 
-    if jax.default_backend() != "cpu":
-        return plain(x, matrix)
     return lax.platform_dependent(x, matrix, cpu=on_cpu, default=plain)
 
 

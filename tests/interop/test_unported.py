@@ -14,9 +14,16 @@ from tests import llamas
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 SMALL = {
-    **{"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1},
-    **{"num_attention_heads": 4, "max_position_embeddings": 64, "initializer_range": 0.3},
-    **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 GROUPED = {"num_key_value_heads": 2}
 FAMILIES = {
@@ -26,7 +33,7 @@ FAMILIES = {
     "gpt_neo": {"attention_types": [[["local"], 1]], "window_size": 6},
     "gpt_neox": {},
     "gptj": {"rotary_dim": 4},
-    "lfm2": GROUPED | {"layer_types": ["conv"]},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
     "minicpm3": {"num_key_value_heads": 4, "kv_lora_rank": 12, "q_lora_rank": 16, "scale_emb": 1},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.3},
     "phi3": GROUPED | {"sliding_window": 6},
@@ -55,6 +62,7 @@ def test_a_family_with_no_port_gives_transformers_tokens(kind, tmp_path, exact_p
         np.testing.assert_allclose(logits[0, 0], llamas.logits(theirs, text)[-1], atol=2e-4)
         text.append(int(np.argmax(logits)))
     assert text[9:] == wanted
+    assert model.report["absorb_latents"].info.num_matches == (kind == "minicpm3")
 
 
 @llamas.needs_hub

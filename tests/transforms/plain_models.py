@@ -226,7 +226,9 @@ def assert_cached(model, original, length=20, kind=None, atol=2e-4, **inputs):
             atol=atol,
         )
         if (done == length).all():
-            return cache
+            break
+    assert (done == length).all()
+    return cache
 
 
 def greedy(original, prompt, count, **inputs):

@@ -117,7 +117,8 @@ def test_graphs_are_tidied_only_when_that_is_needed(monkeypatch):
 
 
 def test_yaml_as_an_editor_saves_it(tmp_path):
-    text = f"check:\r\n  enabled: no\r\ndraw: {{enabled: yes, directory: '{tmp_path}/é'}}\r\nshard:\r\n"
+    draw = f"draw: {{enabled: yes, directory: '{tmp_path}/é'}}"
+    text = "\r\n".join(["check:", "  enabled: no", draw, "shard:", ""])
     (path := tmp_path / "a b.yaml").write_bytes(text.encode("utf-8-sig"))
     model = deploy(apply, TABLE, config=path)
     assert model.report["check"].info.skipped
