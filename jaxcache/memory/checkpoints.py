@@ -11,6 +11,8 @@ import jax
 from jaxcache.memory import staging
 from jaxcache.memory.spill import Directory
 
+_STAGED = "checkpoint"
+
 
 def save(
     path: str | os.PathLike[str],
@@ -27,19 +29,22 @@ def save(
     """
     from jaxcache.memory import orbax_arrays as orbax  # Orbax is slow to import
 
-    target = Path(path).resolve()
+    # Every process writes its shards into the one folder, which the first makes and renames.
+    target, is_first = Path(path).resolve(), jax.process_index() == 0
+    if is_first:
+        staging.recover(target)
+    orbax.wait_for_all_processes("recovered")
     old = [target] if target.exists() else []
     if old and not _is_replaceable(target):
         raise FileExistsError(f"{path} exists and is no Orbax checkpoint, so it is not replaced")
     if old and not overwrite:
         raise FileExistsError(f"{path} already exists: give overwrite=True to replace it")
-    # Every process writes its shards into the one folder, which the first makes and renames.
-    is_first, staged = jax.process_index() == 0, staging.staging_path(target)
+    staged = staging.staging_path(target)
     with staging.staging_folder(target) if is_first else staging.naming_a_full_disk(target):
-        orbax.write(staged / "checkpoint", _as_states(state), on_saved)
+        orbax.write(staged / _STAGED, _as_states(state), on_saved)
         if is_first:
-            staging.exchange(staged, old, [(staged / "checkpoint", target)])
-    orbax.wait_for_all_processes()
+            staging.exchange(staged, old, [(staged / _STAGED, target)])
+    orbax.wait_for_all_processes("saved")
 
 
 def restore(path: str | os.PathLike[str], like: Any, *, directory: Directory = None) -> Any:
@@ -49,7 +54,10 @@ def restore(path: str | os.PathLike[str], like: Any, *, directory: Directory = N
     """
     from jaxcache.memory import orbax_arrays as orbax
 
-    return _as_modules(like, orbax.read(Path(path).resolve(), _as_states(like), directory))
+    source = Path(path).resolve()
+    if not source.exists() and staging.is_cut_short(staged := staging.staging_path(source)):
+        source = staged / _STAGED  # A save was killed between its two renames.
+    return _as_modules(like, orbax.read(source, _as_states(like), directory))
 
 
 def _is_replaceable(path: Path) -> bool:

@@ -94,8 +94,8 @@ def write(path: Path, state: Any, on_saved: Callable[[int], object]) -> None:
         checkpointer.save(path, args=ocp.args.PyTreeSave(state))
 
 
-def wait_for_all_processes() -> None:
-    ocp.multihost.sync_global_processes("jaxcache:saved")
+def wait_for_all_processes(point: str) -> None:
+    ocp.multihost.sync_global_processes(f"jaxcache:{point}")
 
 
 def read(path: Path, like: Any, directory: Directory) -> Any:
