@@ -1,5 +1,6 @@
 """Settings for the tests and the examples in docstrings. They must come before JAX starts."""
 
+import gc
 import os
 import shutil
 
@@ -18,3 +19,11 @@ def cache_folder(tmp_path_factory):
         folder = tmp_path_factory.mktemp("jaxcache")
         patch.setenv("JAXCACHE_DIR", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True, scope="module")
+def old_objects_set_aside():
+    """JAX's caches hold millions of objects, and searching them for garbage slows every test."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -145,7 +145,11 @@ def test_training_takes_a_tenth_of_jit_s_memory(fn, optimizer):
 
 
 @pytest.mark.parametrize(
-    ("fn", "optimizer"), [(training.unrolled, "adamw"), (training.scanned, "clipped")]
+    ("fn", "optimizer"),
+    [
+        pytest.param(training.unrolled, "adamw", marks=pytest.mark.slow),
+        (training.scanned, "clipped"),
+    ],
 )
 def test_ten_budgets_from_the_least_to_resident(fn, optimizer):
     step, *args = mlp_step(fn, optimizer)

@@ -9,7 +9,7 @@ from jax import lax
 import jaxcache as jc
 from tests.streaming.training import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
+pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products", "quick_compiles")
 
 WIDTH, DEPTH = 32, 3
 
@@ -66,7 +66,9 @@ def random_program(rng):
     return step, (leaves(0), leaves(10)), normal(20, int(rng.choice([8, 40])), WIDTH)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 24))]
+)
 def test_the_values_match_and_the_plan_keeps_to_its_budget(seed):
     rng = np.random.default_rng(seed)
     step, state, x = random_program(rng)

@@ -22,7 +22,7 @@ from tests.streaming.training import (
     values,
 )
 
-pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
+pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products", "quick_compiles")
 
 STEPS = 20
 

@@ -28,6 +28,7 @@ RANDOM = {op for op, x in LOWERINGS.items() if x.is_random} - {
     aten.scaled_dot_product_attention.default
 }
 UNSET = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default}
+ALSO_UNSET = {aten.new_empty.default, aten.new_empty_strided.default, aten.empty_like.default}
 # The samples of these functions reach the operators that have none under their own name.
 MORE = """__getitem__ cdist conj fft.fft2 fft.irfft2 fft.rfft2 log_softmax softmax
     linalg.vector_norm max_pool2d_with_indices_backward special.xlog1py
@@ -62,7 +63,9 @@ class Recorder(TorchDispatchMode):
                 lambda x: x.detach().clone() if torch.is_tensor(x) else x, (args, kwargs)
             )
             self.calls[op].setdefault(repr(sketch), copies)
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        # Or what a decomposition leaves unset would reach other samples, and differ by run.
+        return result.zero_() if op in UNSET or op in ALSO_UNSET else result
 
 
 def is_plain(x):
@@ -141,7 +144,7 @@ def calls():
         for info in op_db:
             name = info.name.removeprefix("nn.functional.")
             if name in names or name.startswith(tuple(LAYERS.split())):
-                for dtype in set(DTYPES) & set(info.dtypes):
+                for dtype in filter(info.dtypes.__contains__, DTYPES):
                     samples = list(info.sample_inputs("cpu", dtype))
                     for sample in random.Random(0).sample(samples, min(len(samples), 2 * SAMPLES)):
                         with torch.inference_mode(), recorder:
