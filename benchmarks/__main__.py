@@ -1,37 +1,42 @@
-"""Runs the named benchmarks, or all that suit this machine, and prints a Markdown table."""
+"""Runs the named benchmarks, or all that suit this machine, and prints their rows."""
 
 import argparse
-import importlib
+import multiprocessing
 import os
+import sys
 
 # torch shares the GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-ON_CPU, ON_GPU = (
-    [
-        "values",
-        "checkpoints",
-        "disk",
-        "command",
-        "resident",
-        "caches",
-        "serving",
-        "modules",
-        "deploy",
-        "training",
-        "finetune",
-        "large_step",
-    ],
-    ["values", "checkpoints", "stages", "gpu", "training"],
-)
+from benchmarks import table
+
+ON_CPU = "values checkpoints disk command resident caches serving modules deploy"
+SUITS = {
+    "cpu": f"{ON_CPU} training finetune large_step survey".split(),
+    "gpu": ["values", "stages", "gpu", "training"],
+    "tpu": ["values", "training"],
+}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(sorted({*ON_CPU, *ON_GPU})))
-names = parser.parse_args().names or (ON_GPU if jax.default_backend() == "gpu" else ON_CPU)
+known = sorted({name for names in SUITS.values() for name in names})
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
+parser.add_argument("--write", action="store_true", help="put them in docs/benchmarks.md too")
+args = parser.parse_args()
+if unknown := set(args.names) - set(known):
+    parser.error(f"there is no benchmark {min(unknown)!r}")
 
-print("| Work | jaxcache | Peer | Ratio | Goal |\n|---|---|---|---|---|")
-for name in names:
-    for result in importlib.import_module(f"benchmarks.{name}").run():
-        print(result, flush=True)
+# A process for each, so that none inherits another's memory, threads or compiled programs.
+with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    failed = []
+    for name in args.names or SUITS[pool.apply(jax.default_backend)]:
+        try:
+            rows = pool.apply(table.measured, [name])
+        except Exception as error:
+            print(error.__cause__ or error, file=sys.stderr)
+            failed.append(name)
+        else:
+            if args.write:
+                table.write(rows)
+sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

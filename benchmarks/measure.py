@@ -19,12 +19,12 @@ class Result(NamedTuple):
     ours: str
     peer: str
     ratio: float  # above 1, jaxcache is ahead
-    goal: float
+    goal: float | None = None
 
     def __str__(self) -> str:
-        ratio, goal = (f"{x:.2f}×" if self.goal >= 1 else f"{x:.0%}" for x in self[3:])
-        missed = "" if self.ratio >= self.goal else " (missed)"
-        return f"| {self.work} | {self.ours} | {self.peer} | {ratio} | {goal}{missed} |"
+        form = "{:.0%}" if self.goal and self.goal < 1 else "{:.2f}×"
+        goal = form.format(self.goal) + " (missed)" * (self.ratio < self.goal) if self.goal else ""
+        return f"| {self.work} | {self.ours} | {self.peer} | {form.format(self.ratio)} | {goal} |"
 
 
 class Times(NamedTuple):

@@ -1,6 +1,6 @@
 """A training step beside plain `jax.jit`, `jax.checkpoint` and JAX's host-offloading guide.
 
-With a GPU each one runs. Without, the bytes are the H100 compiler's and nothing is timed.
+On an accelerator each one runs. Without, the bytes are the H100 compiler's and nothing is timed.
 """
 
 import functools
@@ -68,7 +68,7 @@ def run() -> Iterator[Result]:
         "both offloaded": (jit(make_step(offloading, moments_on_host=True)), True),
     }
     ours = jc.stream(make_step(), BUDGET, "60GiB", donate_argnums=0)
-    measure = on_gpu if jax.default_backend() == "gpu" else by_compiler
+    measure = by_compiler if jax.default_backend() == "cpu" else by_running
     own_bytes, own_seconds, plan = measure(ours, None)
     times = {}
     for name, (step, moments_on_host) in recipes.items():
@@ -96,7 +96,7 @@ def by_compiler(step, moments_on_host):
     return h100.compile(step, *args).device_bytes, None, None
 
 
-def on_gpu(step, moments_on_host):
+def by_running(step, moments_on_host):
     (params, moments), x = make_state(), jax.random.normal(jax.random.key(1), (ROWS, WIDTH))
     state, plan = (params, jc.offload(moments) if moments_on_host else moments), None
     del params, moments

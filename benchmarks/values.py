@@ -10,8 +10,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
-import transformers
 
 import interop
 import jaxcache as jc
@@ -58,6 +56,8 @@ def round_trips() -> Iterator[Result]:
 
 
 def conversion() -> Iterator[Result]:
+    import transformers
+
     state = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").state_dict()
     del state["lm_head.weight"]  # It is tied, so only the peer would copy it.
     contenders = {
@@ -71,6 +71,8 @@ def conversion() -> Iterator[Result]:
 
 
 def prefetching() -> Iterator[Result]:
+    import torch
+
     batches = ({"hidden": torch.randn(8, 512, 1024)} for _ in range(40))
     with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
         cache = jc.IntermediatesCache.from_dataloader(
