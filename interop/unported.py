@@ -33,15 +33,11 @@ def model_factory(
     return Factory(model.build, model.load)
 
 
-def is_causal_lm(model_type: Any) -> bool:
-    names = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return isinstance(model_type, str) and model_type in names
-
-
 class _Unported:
     def __init__(self, source: Source, dtype: Any) -> None:
         self._source, self._config = source, source.json("config.json")
-        if not is_causal_lm(kind := self._config.get("model_type")):
+        kinds = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if not isinstance(kind := self._config.get("model_type"), str) or kind not in kinds:
             raise ValueError(f"{source} has model_type {kind!r}, which is no causal language model")
         self._dtype = checkpoint.dtype_for(source, self._config, dtype)
 

@@ -34,7 +34,10 @@ class Custom(Node):
 
 
 class Editor:
-    """Copies a graph node by node. Its methods take the values of the old graph, or of the new."""
+    """Builds the new graph for `rewrite`. A rule most often needs only `call`.
+
+    Its methods take the values of the old graph, or of the new.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.inputs, self.constants = list(graph.inputs), dict(graph.constants)
@@ -44,19 +47,22 @@ class Editor:
         self._outputs = graph.outputs
 
     def current(self, atoms: Iterable[Atom]) -> tuple[Atom, ...]:
+        """What stands for each of `atoms` in the new graph."""
         return renamed(self.names, atoms)
 
-    def add(self, node: Node, outputs: Iterable[Var] | None = None) -> tuple[Var, ...]:
-        """Appends `node`, with other `outputs` if they are given."""
-        inputs, made = self.current(node.inputs), tuple(outputs or node.outputs)
-        is_same = all(a is b for a, b in zip(inputs, node.inputs, strict=True)) and not outputs
+    def add(self, node: Node) -> tuple[Var, ...]:
+        """Appends `node`, and returns its outputs."""
+        inputs, made = self.current(node.inputs), node.outputs
+        is_same = all(a is b for a, b in zip(inputs, node.inputs, strict=True))
         self.nodes.append(node if is_same else type(node)(node.eqn, inputs, made, node.bodies))
         return made
 
     def replace(self, node: Node, atoms: Iterable[Atom]) -> None:
+        """From now on, `atoms` stand for the outputs of `node`."""
         self.names.update(zip(node.outputs, self.current(atoms), strict=True))
 
     def inline(self, graph: Graph, *inputs: Atom, credited: bool = False) -> tuple[Atom, ...]:
+        """Appends a copy of `graph`. If `credited`, its nodes take the line of `source`."""
         self.constants.update(graph.constants)
         names: dict[Var, Atom] = dict(zip(graph.inputs, self.current(inputs), strict=True))
         for node in graph.nodes:
@@ -71,14 +77,19 @@ class Editor:
         graph = from_jaxpr(jax.make_jaxpr(fn)(*map(aval_of, self.current(inputs))))
         return self.inline(graph, *inputs, credited=self.source is not None)
 
+    def again(self, node: Node, *inputs: Atom) -> tuple[Atom, ...]:
+        """Appends the operation of `node` on other `inputs`, which may be of other shapes."""
+        return self.call(lambda *args: node.apply(args), *inputs)
+
     def custom(
         self, op: str, operation: Any, inputs: Iterable[Atom], avals: Iterable[Any]
     ) -> tuple[Var, ...]:
-        """Appends a `Custom` node."""
+        """Appends a node named `op` that calls `operation`, and gives values of types `avals`."""
         eqn = self.source.replace(primitive=_primitive(op), params={"operation": operation})
         return self.add(Custom(eqn, tuple(inputs), tuple(map(Var, avals))))
 
     def graph(self) -> Graph:
+        """The new graph, without dead code."""
         outputs = self.current(self._outputs)
         return pruned(Graph(tuple(self.inputs), tuple(self.nodes), outputs, self.constants))
 
@@ -91,15 +102,23 @@ def _primitive(name: str) -> Primitive:
 def rewrite(
     graph: Graph, rule: Callable[[Editor, Node], Sequence[Atom] | None]
 ) -> tuple[Graph, int]:
-    """`graph` without dead code, and the number of nodes for which `rule` gave other outputs."""
+    """A new graph, without dead code, and the number of nodes that were replaced.
+
+    `rule(editor, node)` sees each node in turn. It gives None to keep it, or a sequence with a
+    value for each of its outputs.
+    """
     editor, count = Editor(graph), 0
     for node in graph.nodes:
         editor.source = node.eqn
         if (outputs := rule(editor, node)) is None:
             editor.add(node)
-        else:
+        elif isinstance(outputs, Sequence) and len(outputs) == len(node.outputs):
             editor.replace(node, outputs)
             count += 1
+        else:
+            raise TypeError(
+                f"a rule must give None, or a list of one value for each output of `{node.op}`"
+            )
     return editor.graph(), count
 
 

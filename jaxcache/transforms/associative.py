@@ -39,14 +39,32 @@ def as_plain_scans(graph: Graph, sizes: Sizes) -> Graph:
             return node.outputs[0] is not odd and is_shapeless
 
         combine = ancestry.behind([rest], is_combining)
-        operands: list[Atom] = []
-        for var in combine.inputs:
-            source = _sliced(ancestry.maker(var, "slice"), axis, 2, sizes)
-            if source is None and var is not odd and sizes.tokens // 2 in aval_of(var).shape:
-                return None
-            operands.append(first if var is odd else source or var)
         carried = [var is odd for var in combine.inputs]
+        operands: list[Any] = [
+            first if x is odd else whole(editor, x, axis) for x in combine.inputs
+        ]
+        if any(x is None for x in operands):
+            return None
         return editor.call(functools.partial(_scan, combine, carried, axis), first, *operands)
+
+    def whole(editor: Editor, atom: Atom, axis: int) -> Atom | None:
+        """For every token, the value that `atom` is for every other one."""
+        shape, node = aval_of(atom).shape, ancestry.maker(atom)
+        if shape[axis : axis + 1] != (sizes.tokens // 2,):
+            return atom
+        if node is None or node.op == "slice":
+            return _sliced(node, axis, 2, sizes)
+        # Under `vmap`, a decay that all rows share is broadcast after it is sliced.
+        if node.op == "broadcast_in_dim":
+            dims, x = node.params["broadcast_dimensions"], node.inputs[0]
+            source = whole(editor, x, dims.index(axis)) if axis in dims else x
+            shape = (*shape[:axis], sizes.tokens, *shape[axis + 1 :])
+            spread = functools.partial(lax.broadcast_in_dim, shape=shape, broadcast_dimensions=dims)
+            return None if source is None else editor.call(spread, source)[0]
+        if node.op not in axes.ELEMENTWISE:
+            return None
+        args: list[Any] = [whole(editor, x, axis) for x in node.inputs]
+        return None if any(x is None for x in args) else editor.again(node, *args)[0]
 
     return rewrite(graph, match)[0]
 

@@ -179,12 +179,11 @@ def _term(
 
 def _moved(node: Node, elements: np.ndarray, sizes: Sizes) -> np.ndarray | None:
     shape = sizes.shrunk(aval_of(node.outputs[0]).shape)
-    if node.op in ("transpose", "reshape"):
-        order = node.params.get("permutation") or node.params["dimensions"] or range(elements.ndim)
-        return elements.transpose(*order).reshape(shape)
+    if node.op in ("transpose", "reshape", "squeeze"):
+        return elements.transpose(axes.order_of(node)).reshape(shape)
     if node.op == "broadcast_in_dim":
         added = axes.others(len(shape), node.params["broadcast_dimensions"])
-        return np.broadcast_to(np.expand_dims(elements, added), shape)
-    if node.op == "squeeze":
-        return elements.reshape(shape)
+        return np.broadcast_to(
+            np.expand_dims(elements.transpose(axes.order_of(node)), added), shape
+        )
     return np.broadcast_to(elements, shape) if node.op in axes.ELEMENTWISE else None

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jaxcache.graph import ops
-from jaxcache.graph.graph import Node, aval_of
+from jaxcache.graph.graph import Graph, Node, aval_of
 
 
 class Place(NamedTuple):
@@ -23,7 +23,8 @@ Links = Sequence[int | None]  # for each axis of an operand, the result's axis t
 
 ELEMENTWISE = ops.ELEMENTWISE | ops.IDENTITIES | {"delay"}
 ELEMENTWISE |= {"acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "sinh"}
-ELEMENTWISE |= {"complex", "digamma", "lgamma"}
+ELEMENTWISE |= {"clz", "complex", "digamma", "eq_to", "fma", "fmuladd", "le_to", "lgamma", "log2"}
+ELEMENTWISE |= {"lt_to", "mulhi", "one_minus_square", "population_count"}
 _REDUCTIONS = ops.REDUCTIONS | {"reduce_prod", "reduce_xor", "squeeze", "unstack"}
 # Operations that work along the axes in this parameter, and keep the others as they are.
 _ALONG = {
@@ -64,6 +65,11 @@ class Sizes(NamedTuple):
         )
 
 
+def sizes_in(graph: Graph) -> set[int]:
+    values = (*graph.inputs, *graph.constants, *(x for node in graph.nodes for x in node.outputs))
+    return {size for var in values for size in getattr(var.aval, "shape", ())}
+
+
 def token_places(places: Places) -> list[Place]:
     return sorted(place for place in places if place.is_tokens)
 
@@ -74,7 +80,7 @@ def moved(node: Node, operand: int, place: Place, sizes: Sizes) -> Place | None:
         axis = links(node)[operand][place.axis]
         return None if axis is None else place._replace(axis=axis)
     before, after = aval_of(node.inputs[0]).shape, aval_of(node.outputs[0]).shape
-    order = list(node.params["dimensions"] or range(len(before)))
+    order = order_of(node)
     stride = place.inner * math.prod(before[i] for i in order[order.index(place.axis) + 1 :])
     for axis, size in enumerate(after):
         inner, rest = divmod(stride, math.prod(after[axis + 1 :]))
@@ -109,6 +115,19 @@ def links(node: Node) -> list[Links]:
     return [[None if i in crossed else i for i in range(len(shape))] for shape in shapes]
 
 
+def order_of(node: Node) -> list[int]:
+    """The axes of the operand of a transpose, reshape or broadcast, as they lie in its result."""
+    own = range(aval_of(node.inputs[0]).ndim)
+    if node.op == "broadcast_in_dim":
+        return sorted(own, key=node.params["broadcast_dimensions"].__getitem__)
+    key = {"transpose": "permutation", "reshape": "dimensions"}.get(node.op, "")
+    return list(node.params.get(key) or own)
+
+
+def reorders(node: Node) -> bool:
+    return (order := order_of(node)) != sorted(order)
+
+
 def others(count: int, *taken: Iterable[int]) -> list[int]:
     return sorted(set(range(count)).difference(*taken))
 
@@ -121,8 +140,10 @@ def _crossed(node: Node, shapes: list[tuple[int, ...]]) -> Sequence[int]:
     rank = max(map(len, shapes), default=0)
     if node.op in _ALONG:
         return [axis % rank for axis in _axes(node.params.get(_ALONG[node.op], -1))]
-    if node.op == "projection":
-        return [len(shapes[0]) - 1]
+    if node.op in ("fft", "projection"):
+        return range(len(shapes[0]))[-len(node.params.get("fft_lengths", [0])) :]
+    if node.op == "bitcast_convert_type":  # which may add a last axis, or take one away
+        return range(aval_of(node.outputs[0]).ndim, rank)
     if node.op == "pad":
         return [axis for axis, amounts in enumerate(node.params["padding_config"]) if any(amounts)]
     if node.op in ("slice", "dynamic_slice", "dynamic_update_slice", "tile"):

@@ -11,13 +11,15 @@ from jax.extend.core import Literal, Var
 from jaxcache.graph import ops
 from jaxcache.graph.editing import Custom, Editor, rewrite
 from jaxcache.graph.graph import Atom, Graph, Node, aval_of, pruned, variables
+from jaxcache.transforms.axes import reorders
 from jaxcache.transforms.info import Info
 from jaxcache.transforms.module import Module
 from jaxcache.transforms.refusals import line_of
 
+_PRINTS = {"debug_callback", "debug_print"}  # They would show the whole text, which no step has.
 # A layout that was asked for was for the shapes of training, and nothing here is differentiated.
 _NO_OPS = ops.IDENTITIES | {"optimization_barrier", "sharding_constraint"}
-_RESHAPES = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "tile"}
+_RESHAPES = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "tile", "transpose"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
@@ -42,7 +44,8 @@ def merge_common_subexpressions(graph: Graph, module: Module) -> tuple[Graph, In
         if node.eqn.effects or node.bodies or isinstance(node, Custom):
             return None
         operands = (
-            x if isinstance(x, Var) else _content(x.val) for x in editor.current(node.inputs)
+            x if isinstance(x, Var) else (x.aval, _content(x.val))
+            for x in editor.current(node.inputs)
         )
         first = seen.setdefault((node.op, *node.params.items(), *operands), node)
         return None if first is node else first.outputs
@@ -73,12 +76,12 @@ def check_shapes(graph: Graph, module: Module) -> tuple[Graph, Info]:
 def _passed_on(node: Node) -> Sequence[Atom] | None:
     if node.op in _NO_OPS:
         return node.inputs
-    if node.op == "transpose":
-        return node.inputs if list(order := node.params["permutation"]) == sorted(order) else None
+    if node.op in _PRINTS:
+        return ()
     if node.op not in _RESHAPES and node.op not in _NEUTRAL:
         return None
     first, last = node.inputs[0], node.inputs[-1]
-    if _type(first.aval) != _type(node.outputs[0].aval) or node.params.get("dimensions"):
+    if _type(first.aval) != _type(node.outputs[0].aval) or reorders(node):
         return None
     is_neutral = isinstance(last, Literal) and bool(last.val == _NEUTRAL.get(node.op))
     return [first] if node.op in _RESHAPES or is_neutral else None

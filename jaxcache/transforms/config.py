@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import inspect
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,20 @@ Config = Mapping[str, Any] | str | os.PathLike[str] | None
 
 _SWITCHES = [x.name for x in dataclasses.fields(Transform) if x.type is bool]
 _SWITCHES.remove("run_per_graph")  # which the function's signature decides
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML's own keeps the last of two equal keys, and reads `1e-20` as a string."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"the key {twice[0]!r} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+_FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, None)
 
 
 def configured(transforms: Iterable[Transform], config: Config) -> list[Transform]:
@@ -37,6 +52,8 @@ def configured(transforms: Iterable[Transform], config: Config) -> list[Transfor
 def _with_settings(transform: Transform, settings: Mapping[str, Any]) -> Transform:
     parameters = list(inspect.signature(transform.fn).parameters.values())
     own = {x.name: x for x in parameters[1 + transform.run_per_graph :]}
+    if own and (rest := parameters[-1]).kind is rest.VAR_KEYWORD:
+        own = dict.fromkeys(settings, own.pop(rest.name)) | own
     switches: dict[str, Any] = {}
     options = dict(transform.options)
     for key, value in settings.items():
@@ -61,7 +78,7 @@ def _is_of(value: Any, kind: Any) -> bool:
 
 def _read(path: Path) -> Any:
     try:
-        return yaml.safe_load(path.read_bytes())
+        return yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
 

@@ -148,7 +148,7 @@ class _Spans:
             return self.of(first, axis, start + skipped)
         if node.op in ("transpose", "convert_element_type"):
             span = self.of(first, axes.links(node)[0].index(axis), start)
-            return span._replace(value=self._again(node, [span.value]))
+            return span._replace(value=self._editor.again(node, span.value)[0])
         _require(start >= 0)
         if node.op == "conv_general_dilated":
             return _Span(self._convolved(node, axis, start), 0)
@@ -166,7 +166,7 @@ class _Spans:
             else self.made(self.of(x, axis, start), axis)
             for x in node.inputs
         ]
-        return _Span(self._again(node, operands), 0)
+        return _Span(self._editor.again(node, *operands)[0], 0)
 
     def _convolved(self, node: Node, axis: int, start: int) -> Atom:
         params, (x, kernel) = node.params, node.inputs
@@ -178,9 +178,6 @@ class _Spans:
         starts = (start - before + i * params["rhs_dilation"][0] for i in offsets)
         taps = [self.made(self.of(x, along, first), along) for first in starts]
         return self._editor.call(functools.partial(_sum_of_taps, node), kernel, *taps)[0]
-
-    def _again(self, node: Node, operands: Sequence[Atom]) -> Atom:
-        return self._editor.call(lambda *args: node.apply(args), *operands)[0]
 
     def _is_zero(self, atom: Atom) -> bool:
         if isinstance(atom, Literal):

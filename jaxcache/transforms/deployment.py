@@ -10,7 +10,15 @@ import jax
 import numpy as np
 
 from jaxcache.generation.model import Model
-from jaxcache.transforms import checking, cleaning, convolution, recurrence, stepping, weights
+from jaxcache.transforms import (
+    checking,
+    cleaning,
+    convolution,
+    indexing,
+    recurrence,
+    stepping,
+    weights,
+)
 from jaxcache.transforms.attention import match_attention
 from jaxcache.transforms.config import Config, configured
 from jaxcache.transforms.drawing import Picture, draw, picture
@@ -34,6 +42,8 @@ PIPELINE = (
     Transform(cleaning.remove_no_ops, "post_export"),
     Transform(cleaning.remove_dead_code, "post_export"),
     Transform(cleaning.merge_common_subexpressions, "post_export"),
+    Transform(indexing.remove_own_indices, "post_export"),
+    _on_module(indexing.limit_length, "post_export"),
     Transform(match_attention, "pattern_matcher", needs_clean_graph=True, needs_valid_shapes=True),
     Transform(convolution.match_convolutions, "pattern_matcher"),
     Transform(recurrence.match_recurrences, "pattern_matcher"),
@@ -56,7 +66,9 @@ PIPELINE = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Deployed(Model):
-    """A `Model` whose `params` are a dict by dotted path. A fused one has its paths joined by `+`.
+    """What `deploy` returns: a `jc.Model` whose `params` are a dict by dotted path.
+
+    Weights that were fused have their paths joined by `+`.
 
     Attributes:
         report: Each transform, with its matches and its time.
@@ -73,7 +85,7 @@ def deploy(
     *,
     factory: Factory | None = None,
     inputs: Mapping[str, Any] | None = None,
-    eos_token_ids: int | Iterable[int] = (),
+    eos_token_ids: int | Iterable[int] | None = None,
     max_length: int | None = None,
     mesh: jax.sharding.Mesh | None = None,
     check: bool = True,
@@ -84,8 +96,10 @@ def deploy(
 
     Args:
         apply: `apply(params, tokens, positions, **inputs)` gives logits. Or a `Module`.
+        params: Any pytree or NNX module, in any tier.
         factory: In place of both, to read the weights only once the graphs are ready.
         inputs: An example of each, with the batch as its first axis.
+        eos_token_ids: The tokens that end a text.
         max_length: The most positions to be ready for: by default 131,072 or what the model takes.
         mesh: To shard the projections along its last axis.
         check: Whether to compare the result with the original on a short text.
@@ -109,7 +123,8 @@ def deploy(
     ends = eos_token_ids if isinstance(eos_token_ids, Iterable) else [eos_token_ids]
     module = module.replace(
         inputs=jax.tree.map(np.asarray, dict(inputs or module.inputs)),
-        eos_token_ids=tuple(map(operator.index, ends)) or module.eos_token_ids,
+        eos_token_ids=tuple(operator.index(x) for x in ends if x is not None)
+        or module.eos_token_ids,
         max_length=max_length or module.max_length,
     )
     given = {"shard": {"mesh": mesh}, "check": {"enabled": check}}
@@ -121,7 +136,10 @@ def deploy(
 
 
 def picture_of(apply: Callable[..., Any], params: Any, **inputs: Any) -> Picture:
-    """The graph of `apply` as it was written, to set beside that of the deployed model."""
+    """The graph of `apply` as it was written, to set beside that of the deployed model.
+
+    The result shows itself in a notebook, and has the picture's text as `svg`.
+    """
     module, _ = export(_module(apply, params, None).replace(inputs=inputs))
     return picture(module.graphs["model"], module.sizes)
 
@@ -132,6 +150,8 @@ def _module(apply: Any, params: Any, factory: Factory | None) -> Module:
     if apply is None or isinstance(apply, Module):
         if params is not None:
             raise TypeError("a Module or a factory has its own params")
+        if not isinstance(factory, Factory | None):
+            raise TypeError(f"factory must be a Factory(build, load), not {factory!r:.80}")
         return apply or Module(whole, None, {}, factory=factory)
     if not callable(apply):
         raise TypeError(f"apply must be a function or a Module, not a {type(apply).__name__}")

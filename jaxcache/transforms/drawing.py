@@ -14,7 +14,7 @@ from jaxcache.transforms.flow import Flow
 from jaxcache.transforms.info import Info
 from jaxcache.transforms.module import Module, is_narrowed
 from jaxcache.transforms.refusals import line_of
-from jaxcache.transforms.stateful import stateful
+from jaxcache.transforms.stateful import MATCHED, stateful
 
 _ROW, _WIDTH, _MARGIN, _LETTERS = 26, 640, 130, 58
 _PLAIN, _MIXING, _CACHED = "#eef1f5", "#ffd9b8", "#c4ebcd"
@@ -44,7 +44,7 @@ def picture(graph: Graph, sizes: Sizes) -> Picture:
     mixers = {} if is_narrowed(graph) else Flow(graph, sizes).mixers
 
     def colour(node: Node) -> str:
-        is_mixing = node in mixers or node.op in ("attention", "delay", "recurrence")
+        is_mixing = node in mixers or node.op in MATCHED
         return _CACHED if stateful(node) else _MIXING if is_mixing else _PLAIN
 
     boxes = [

@@ -16,7 +16,7 @@ from jax.extend.core import Var
 
 from jaxcache.graph.editing import Editor
 from jaxcache.graph.graph import Graph, Node, aval_of, from_jaxpr
-from jaxcache.transforms.axes import Sizes, token_places
+from jaxcache.transforms.axes import Sizes, sizes_in, token_places
 from jaxcache.transforms.flow import Flow, counted_axes
 from jaxcache.transforms.info import Info
 from jaxcache.transforms.module import Argument, Module, Signature, Weight
@@ -40,37 +40,62 @@ class _Capture(NamedTuple):
             yield (graph := waiting.pop())
             waiting += {body: None for node in graph.nodes for body in node.bodies}
 
+    def has_long_constants(self) -> bool:
+        shapes = (aval_of(var).shape for graph in self.all_graphs() for var in graph.constants)
+        return any(self.sizes.tokens in shape for shape in shapes)
+
 
 def export(module: Module) -> tuple[Module, Info]:
     parameters = Parameters.of(module.params)
     module = module.replace(params=parameters.flat(module.params), parameters=parameters)
     own = {size for x in jax.tree.leaves((module.params, module.inputs)) for size in x.shape}
-    short = _capture(module, Sizes(2, _prime(itertools.count(5), own)))
+    sizes = Sizes(2, _prime(itertools.count(5), own))
+    try:
+        short = _capture(module, sizes)
+    except Exception as error:
+        error.add_note(
+            f"The model was called on its params, then tokens and positions of {tuple(sizes)}. It "
+            "must take any number of rows and of tokens"
+        )
+        raise
     _refuse_python_loops(short)
-    own |= {size for graph in short.all_graphs() for size in _sizes_in(graph)}
+    capture, max_length = _longest(module, short, own.union(*map(sizes_in, short.all_graphs())))
+    _check_host(capture.host, capture.sizes)
+    if capture.has_long_constants():  # They have no rows for later positions.
+        max_length = min(max_length, capture.sizes.tokens)
+    found = {"graphs": capture.graphs, "signatures": capture.signatures, "sizes": capture.sizes}
+    info = Info(num_matches=len(capture.graphs), has_valid_shapes=True)
+    return module.replace(**found, max_length=max_length), info
 
-    constants = (aval_of(var).shape for graph in short.all_graphs() for var in graph.constants)
-    has_constants = any(short.sizes.tokens in shape for shape in constants)
-    wanted = module.max_length or (MAX_LENGTH_WITH_CONSTANTS if has_constants else MAX_LENGTH)
-    batch, least = _prime(itertools.count(11), own), short.sizes.tokens + 1
-    lengths = {wanted: _prime(itertools.count(max(wanted, least)), own | {batch})}
-    # A model that takes less has a table of that size, or else most likely asserts a power of two.
-    for limit in sorted(own | {1 << i for i in range(wanted.bit_length())}, reverse=True):
-        if limit <= wanted and (tokens := _prime(range(limit, least, -1), own | {batch})):
-            lengths.setdefault(-limit, tokens)
-    failed: dict[int, Exception] = {}
-    for limit, tokens in lengths.items():
+
+def _longest(module: Module, short: _Capture, own: set[int]) -> tuple[_Capture, int]:
+    """A capture at a prime near the greatest length that the model takes, and that length."""
+
+    @functools.cache
+    def attempt(rows: int, tokens: int) -> _Capture | Exception:
         try:
-            if tokens not in failed:
-                return _exported(module, _capture(module, Sizes(batch, tokens)), abs(limit))
+            return _capture(module, Sizes(rows, tokens))
         except DeployError:
             raise
         except Exception as error:  # whatever the model raises for a text that is too long
-            failed[tokens] = error
-    cause = failed[tokens := min(failed)]
-    raise DeployError(
-        f"the model cannot be traced for {batch} rows of {tokens}: {cause}"
-    ) from cause
+            return error
+
+    usual = MAX_LENGTH_WITH_CONSTANTS if short.has_long_constants() else MAX_LENGTH
+    wanted, least = module.max_length or usual, short.sizes.tokens
+    taken = own | {batch := _prime(itertools.count(11), own)}
+    tokens = _prime(itertools.count(max(wanted, least)), taken)
+    if isinstance(found := attempt(batch, tokens), _Capture):
+        return found, wanted
+    # A model that takes less has a table of that size, or else most likely asserts a power of two.
+    limits = own | {wanted, *(1 << i for i in range(wanted.bit_length()))}
+    for limit in sorted((x for x in limits if x <= wanted), reverse=True):
+        found = attempt(batch, tokens := _prime(range(limit, least, -1), taken) or least)
+        if isinstance(found, _Capture) and (
+            limit <= tokens or isinstance(attempt(2, limit), _Capture)
+        ):
+            return found, limit
+    cause = f"the model cannot be traced for {batch} rows of {tokens}: {found}"
+    raise DeployError(cause) from (found if isinstance(found, Exception) else None)
 
 
 def names_of_calls() -> Callable[[str], str]:
@@ -84,8 +109,7 @@ def names_of_calls() -> Callable[[str], str]:
     return name_of_next
 
 
-def _exported(module: Module, capture: _Capture, max_length: int) -> tuple[Module, Info]:
-    host, sizes = capture.host, capture.sizes
+def _check_host(host: Graph, sizes: Sizes) -> None:
     given = {var: sizes.places_in(aval_of(var).shape) for var in host.inputs}
     if fault := Flow(host, sizes, given).fault(of_rows=False):
         raise fault
@@ -94,9 +118,6 @@ def _exported(module: Module, capture: _Capture, max_length: int) -> tuple[Modul
             raise refusal(node, "the host counts the tokens itself: use `positions`")
     if any(token_places(sizes.places_in(aval_of(var).shape)) for var in host.constants):
         raise DeployError("the host makes a constant as long as the text: use `positions`")
-    found = {"graphs": capture.graphs, "signatures": capture.signatures, "sizes": sizes}
-    info = Info(num_matches=len(capture.graphs), has_valid_shapes=True)
-    return module.replace(**found, max_length=max_length), info
 
 
 def _capture(module: Module, sizes: Sizes) -> _Capture:
@@ -191,11 +212,6 @@ def _rows_taken(node: Node, tokens: int) -> Iterator[tuple[int, Any]]:
         for axis, size in enumerate(aval_of(node.inputs[0]).shape):
             if size == tokens and aval_of(node.outputs[0]).shape[axis] == 1:
                 yield axis, [node.params["start_indices"][axis]]
-
-
-def _sizes_in(graph: Graph) -> set[int]:
-    values = (*graph.inputs, *graph.constants, *(x for node in graph.nodes for x in node.outputs))
-    return set(itertools.chain.from_iterable(getattr(x.aval, "shape", ()) for x in values))
 
 
 def _prime(numbers: Any, taken: set[int]) -> int:

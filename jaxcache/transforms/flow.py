@@ -43,14 +43,18 @@ class Flow:
         """Why the graph cannot be run one token at a time, if it cannot."""
         for node in self._graph.nodes:
             if node in self.mixers and (of_rows or self.mixers[node]):
-                what = "the tokens of a sequence" if self.mixers[node] else "the rows of a batch"
-                return refusal(node, f"`{node.op}` works across {what}")
+                return self.refusal_of(node)
         for node in self._graph.nodes:
             for var in node.outputs:
                 count = len(token_places(self[var]))
                 if count > 1 or (of_rows and len(self[var]) - count > 1):
                     return refusal(node, f"`{node.op}` pairs each token or row with every other")
         return None
+
+    def refusal_of(self, mixer: Node) -> DeployError:
+        what = "the tokens of a sequence" if self.mixers[mixer] else "the rows of a batch"
+        hint = " (is dropout on?)" * (mixer.op == "random_bits")
+        return refusal(mixer, f"`{mixer.op}` works across {what}{hint}")
 
     def _follow(self, node: Node) -> list[Places] | None:
         """The places in each result, unless the node is a mixer."""

@@ -51,7 +51,7 @@ def insert_attention(graph: Graph, module: Module) -> tuple[Graph, Info]:
         if node.op != "attention" or node.params["operation"].softmax is None:
             return None
         found: Attention = node.params["operation"]
-        groups = _groups(found, node.inputs[::2], Origins(evaluate, exact=False))
+        groups = _groups(found, node.inputs[::2], Origins(evaluate))
         mask, scales, cap = found.softmax
         scale = float(f"{np.abs(scales).max():.6g}") or 1.0
         q, k, v = editor.call(

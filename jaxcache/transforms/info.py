@@ -6,7 +6,10 @@ from typing import Self
 
 @dataclasses.dataclass(frozen=True)
 class Info:
-    """`a | b` is `a` followed by a clean-up `b`. `a & b` is one transform on two graphs.
+    """What a transform says of its work. If it `skipped`, what it returned is not used.
+
+    `a | b` is `a` followed by a clean-up `b`, and ORs the last two flags. `a & b` is one transform
+    on two graphs, and ANDs them. Both sum the matches, and are skipped only if both were.
 
     >>> Info(num_matches=2) | Info(is_clean=True)
     Info(skipped=False, num_matches=2, is_clean=True, has_valid_shapes=False)

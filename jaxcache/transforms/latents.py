@@ -43,7 +43,7 @@ def absorb_latents(graph: Graph, module: Module) -> tuple[Graph, Info]:
     def absorb(editor: Editor, node: Node) -> Sequence[Atom] | None:
         if node.op != "attend":
             return None
-        (q, k, v), origins = node.inputs, Origins(evaluate, exact=True)
+        (q, k, v), origins = node.inputs, Origins(evaluate)
         numbers = origins(k)
         keys, values = (_expansion(x, origins, evaluate) for x in (numbers, origins(v)))
         if keys is None or values is None or keys.node.inputs[0] is not values.node.inputs[0]:

@@ -72,7 +72,8 @@ class Module:
         params: Any pytree. From the export on, a dict of its arrays by their dotted paths.
         graphs: Functions by name. From the export on, a `Graph` for each call of one.
         inputs: An example of each of the host's `inputs`, with the batch as its first axis.
-        max_length: The most positions to be ready for. The export may lower it.
+        eos_token_ids: The tokens that end a text.
+        max_length: The most positions to be ready for. The pipeline may lower it.
     """
 
     host: Callable[..., Any]

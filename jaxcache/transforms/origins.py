@@ -16,11 +16,11 @@ _MOVES |= {"stack", "tile", "transpose", "unstack"}
 class Origins:
     """Numbers the elements of `sources`, which are the values that were computed and not copied.
 
-    If not `exact`, an element that was scaled by a number counts as a copy too.
+    Elements that have the same number are equal.
     """
 
-    def __init__(self, evaluate: Evaluator, *, exact: bool) -> None:
-        self._evaluate, self._exact = evaluate, exact
+    def __init__(self, evaluate: Evaluator) -> None:
+        self._evaluate = evaluate
         self._numbers: dict[Var, np.ndarray] = {}
         self.sources: dict[Var, range] = {}
         self._count = 0
@@ -44,10 +44,14 @@ class Origins:
         if node.op == "scatter" and (indices := self._evaluate(node.inputs[1])) is not None:
             return list(node.apply([self(node.inputs[0]), indices, self(node.inputs[2])]))
         arrays = [atom for atom in node.inputs if aval_of(atom).ndim]
-        is_copy = node.op == "convert_element_type" or (
-            node.op in ops.ELEMENTWISE and not self._exact
-        )
-        return [self(arrays[0])] if is_copy and len(arrays) == 1 else None
+        if node.op not in ops.ELEMENTWISE or len(arrays) != 1:
+            return None
+        numbers = self(arrays[0])
+        if node.op == "convert_element_type":
+            return [numbers]
+        # Copies stay equal when they are scaled alike, but are no longer copies of their source.
+        ranks = np.unique(numbers, return_inverse=True)[1]
+        return [self._new(node.outputs[0]).ravel()[ranks].reshape(numbers.shape)]
 
     def _new(self, var: Var) -> np.ndarray:
         """As floats, because a gather may fill with NaN."""

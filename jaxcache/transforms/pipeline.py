@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from jaxcache.graph.graph import Graph
 from jaxcache.memory.collection import without_collecting
 from jaxcache.transforms.cleaning import check_shapes, merge_common_subexpressions
 from jaxcache.transforms.info import Info
@@ -25,10 +26,13 @@ class Transform:
     Attributes:
         fn: `fn(graph, module, **options)` gives `(graph, Info)`. If not `run_per_graph`,
             `fn(module, **options)` gives `(module, Info)`. It changes nothing in place.
-        name: By default, the function's.
+        stage: One of `STAGES`.
+        name: Its key in a config and in the report. By default, the function's.
         skip_on_error: Whether an error leaves the module as it was, and goes into the report.
-        needs_clean_graph, needs_valid_shapes: What is seen to before it runs,
-        leaves_clean_graph, leaves_valid_shapes: and after, unless an `Info` says that it holds.
+        needs_clean_graph, needs_valid_shapes: Whether dead and repeated code is removed, and
+            whether shapes are checked, before it runs. An `Info` that says so spares the work.
+        leaves_clean_graph, leaves_valid_shapes: The same, after it.
+        options: Keyword arguments for `fn`, which a config can overrule.
     """
 
     fn: Callable[..., tuple[Any, Info]]
@@ -77,7 +81,10 @@ class Report(dict[str, Entry]):
 
 @without_collecting()
 def run(module: Module, transforms: Iterable[Transform]) -> tuple[Module, Report]:
-    """Runs `transforms` by stage, and within one in the order given."""
+    """The module after `transforms`, and a report of what each did.
+
+    They run by stage, and within one in the order given. `deploy` runs all of `PIPELINE`.
+    """
     report, state = Report(), Info()
     for transform in sorted(transforms, key=lambda transform: STAGES.index(transform.stage)):
         start, info, error = time.perf_counter(), Info(skipped=True), None
@@ -121,10 +128,14 @@ def _tidied(module: Module, state: Info, clean: bool, shapes: bool) -> tuple[Mod
 
 
 def _on_each_graph(fn: Callable[..., Any], module: Module) -> tuple[Module, Info]:
-    results = {name: _checked(fn(x, module), type(x)) for name, x in module.graphs.items()}
+    if not all(isinstance(x, Graph) for x in module.graphs.values()):
+        raise ValueError("the module's graphs are still functions: `export` must run first")
+    results = {name: _checked(fn(x, module), Graph) for name, x in module.graphs.items()}
     infos = [info for _, info in results.values()] or [Info(skipped=True)]
-    graphs = {name: graph for name, (graph, _) in results.items()}
-    return module.replace(graphs=graphs), functools.reduce(operator.and_, infos)
+    graphs = {name: graph for name, (graph, info) in results.items() if not info.skipped}
+    return module.replace(graphs={**module.graphs, **graphs}), functools.reduce(
+        operator.and_, infos
+    )
 
 
 def _checked(result: Any, kind: type) -> tuple[Any, Info]:

@@ -6,7 +6,7 @@ However it was written, it is accepted only if it then weighs other scores as `k
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,7 @@ from jaxcache.transforms.axes import Sizes
 from jaxcache.transforms.evaluation import Evaluator
 from jaxcache.transforms.flow import Flow
 from jaxcache.transforms.info import Info
-from jaxcache.transforms.module import Module
+from jaxcache.transforms.module import Argument, Module
 from jaxcache.transforms.refusals import refusal
 from jaxcache.transforms.resizing import resized, sampled
 
@@ -37,7 +37,7 @@ class Softmax(NamedTuple):
 
 
 def learn_masks(graph: Graph, module: Module) -> tuple[Graph, Info]:
-    sizes = module.sizes
+    sizes, length = module.sizes, max(module.max_length or 0, 3)
     flow, evaluate = Flow(graph, sizes), Evaluator(graph, module.params)
     learnt: dict[Hashable, Softmax] = {}  # Most layers are alike.
     programs: dict[Hashable, Any] = {}
@@ -53,21 +53,22 @@ def learn_masks(graph: Graph, module: Module) -> tuple[Graph, Info]:
         count = 1 + 2 * len(found.terms)
         extras = node.inputs[count:]
         if not flow.data.isdisjoint(variables(extras)):
-            raise refusal(node, "the mask of an attention depends on more than the positions")
+            cause = "the mask of an attention depends on more than the positions"
+            raise refusal(node, f"{cause} (`generate` needs none for padding)")
         feeding = evaluate.ancestry.behind(extras, follows_tokens)
+        for var in feeding.inputs:
+            if (draw := evaluate.ancestry.maker(var, "random_bits")) and draw in flow.mixers:
+                raise flow.refusal_of(draw)
         probe = _joined(feeding, found.weigh, len(found.terms))
-        leaves: list[Any] = list(map(evaluate, feeding.inputs))
-        if any(leaf is None for leaf in leaves):
+        leaves: dict[Var, Any] = {x: evaluate(x) for x in feeding.inputs}
+        if any(leaf is None for leaf in leaves.values()):
             raise refusal(node, "the mask of an attention cannot be computed ahead of the text")
-        small = (
-            x.tobytes() if x.size < 1 << 12 else var
-            for x, var in zip(leaves, feeding.inputs, strict=True)
-        )
+        small = (x.tobytes() if x.size < 1 << 12 else var for var, x in leaves.items())
         if (key := (shape := fingerprint(probe), _layout(found), *small)) not in learnt:
             if shape not in programs:
-                small_probe = resized(probe, sizes, min(_SAMPLE, sizes.tokens))
+                small_probe = resized(probe, sizes, _sample_size(sizes, length))
                 programs[shape] = jax.jit(functools.partial(in_fp32, small_probe))
-            learnt[key] = _Probe(node, programs[shape], leaves, sizes).softmax()
+            learnt[key] = _Probe(node, programs[shape], leaves, sizes, length).softmax()
         known = dataclasses.replace(found, softmax=learnt[key])
         return editor.custom("attention", known, node.inputs[:count], [node.outputs[0].aval])
 
@@ -84,6 +85,10 @@ def _joined(feeding: Graph, weigh: Graph, terms: int) -> Graph:
     return Graph((*scores, *feeding.inputs), (*feeding.nodes, *editor.nodes), outputs)
 
 
+def _sample_size(sizes: Sizes, length: int) -> int:
+    return min(_SAMPLE, sizes.tokens, length)
+
+
 def _layout(found: Attention) -> Hashable:
     pairs = found.weights, *(term.scores for term in found.terms)
     return tuple((x.query, x.key, x.heads.tobytes()) for x in pairs)
@@ -92,9 +97,16 @@ def _layout(found: Attention) -> Hashable:
 class _Probe:
     """One attention, as if the text held only a sample of its positions."""
 
-    def __init__(self, node: Node, program: Callable[..., Any], leaves: Any, sizes: Sizes) -> None:
+    def __init__(
+        self, node: Node, program: Any, leaves: dict[Var, Any], sizes: Sizes, length: int
+    ) -> None:
         self._node, self._program, self._leaves, self._sizes = node, program, leaves, sizes
-        self._count = min(_SAMPLE, sizes.tokens)
+        self._count = _sample_size(sizes, length)
+        # What was computed whole is as long as the trace, which may fall a little short.
+        shapes = (x.shape for var, x in leaves.items() if not isinstance(var, Argument))
+        self._length = (
+            min(length, sizes.tokens) if any(sizes.tokens in x for x in shapes) else length
+        )
         self._rng = np.random.default_rng(0)
         found: Attention = node.params["operation"]
         values = (*found.weigh.inputs[: len(found.terms)], *found.weigh.outputs)
@@ -130,14 +142,17 @@ class _Probe:
         return cut.transpose(order).reshape(-1, n, n)[pairs.heads]
 
     def _sample(self, wanted: Iterable[int]) -> np.ndarray:
-        valid = (int(x) for x in (*wanted, *range(self._count)) if 0 <= x < self._sizes.tokens)
+        valid = (int(x) for x in (*wanted, *range(self._count)) if 0 <= x < self._length)
         return np.sort(list(dict.fromkeys(valid))[: self._count]).astype(np.int32)
 
     def _zeros(self) -> list[np.ndarray]:
         return [np.zeros(math.prod(shape), np.float32) for shape in self._shapes[:-1]]
 
     def _weigh(self, scores: list[np.ndarray], positions: np.ndarray) -> tuple[np.ndarray, Any]:
-        leaves = (sampled(leaf, self._sizes, positions) for leaf in self._leaves)
+        leaves = (
+            positions[None] if isinstance(var, Argument) else sampled(x, self._sizes, positions)
+            for var, x in self._leaves.items()
+        )
         weights, *capped = self._program(*map(np.reshape, scores, self._shapes), *leaves, positions)
         return np.asarray(weights, float).ravel()[self._weights], capped
 
@@ -153,12 +168,12 @@ class _Probe:
 
     def _reach(self) -> int | None:
         """The first query that does not see position 0, which is a window's size or a chunk's."""
-        sees, blind = 0, self._sizes.tokens
+        sees, blind = 0, self._length
         while blind - sees > 1:
             seen = self._seen([0, *np.linspace(sees + 1, blind - 1, self._count - 1)])
             blind = min([blind, *(query for query in seen if query and not seen[query][0])])
             sees = max([sees, *(query for query in seen if query < blind)])
-        return None if blind == self._sizes.tokens else blind
+        return None if blind == self._length else blind
 
     def _fit(self, term: int) -> tuple[np.ndarray, float | None]:
         """Query 1 sees two keys. If one has a score, their weights show what became of it."""
@@ -179,7 +194,7 @@ class _Probe:
     def _trials(self, reach: int) -> Iterable[Iterable[int]]:
         """The start, and keys on both sides of the mask's edge for queries near and far."""
         yield []
-        last = self._sizes.tokens - 1
+        last = self._length - 1
         anchors = [reach, 2 * reach, last, *self._rng.integers(last, size=5)]
         anchors += [1 << i for i in range(5, last.bit_length())]
         backs = 0, 1, 2, reach - 1, reach, reach + 1
@@ -202,9 +217,9 @@ class _Probe:
             wanted = np.exp(logits - logits.max(axis=-1, keepdims=True))
             wanted /= wanted.sum(axis=-1, keepdims=True)
             weights = self._weigh(scores, positions)[0]
-            if not spread and ((weights > 0) != seen).any():
+            if not spread and np.allclose(weights.sum(-1), 1) and ((weights > 0) != seen).any():
                 cause = "an attention's mask is not causal, sliding or chunked, or it adds a bias"
                 raise refusal(self._node, cause)
             if not np.allclose(weights, wanted, rtol=0, atol=1e-5 * (1 + 5 * spread)):
-                cause = "an attention's weights are no plain softmax: it may add a bias or a sink"
-                raise refusal(self._node, cause)
+                guess = "it may add a bias or a sink, be linear, or divide by their sum later"
+                raise refusal(self._node, f"an attention's weights are no plain softmax: {guess}")

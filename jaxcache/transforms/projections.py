@@ -85,7 +85,7 @@ def _with_weight(
     inputs, outputs = (math.prod(operand.shape[i] for i in own) for own in (summed[side], free))
     order, dtypes = [*summed[side], *free], {operand.dtype}
     while (maker := ancestry.maker(view)) and maker.op in ("transpose", "convert_element_type"):
-        order = [maker.params.get("permutation", range(operand.ndim))[axis] for axis in order]
+        order = [axes.order_of(maker)[axis] for axis in order]
         dtypes.add(aval_of(view).dtype)
         view = maker.inputs[0]
     # The axes that are summed may be in any order, if those of `x` are put in the same.
@@ -139,6 +139,6 @@ def _parameter(
 
 
 def _keeps_order(node: Node) -> bool:
-    if node.op == "broadcast_in_dim":
-        return aval_of(node.inputs[0]).size == aval_of(node.outputs[0]).size
-    return node.op == "squeeze" or (node.op == "reshape" and not node.params["dimensions"])
+    if node.op not in ("broadcast_in_dim", "reshape", "squeeze") or axes.reorders(node):
+        return False
+    return aval_of(node.inputs[0]).size == aval_of(node.outputs[0]).size

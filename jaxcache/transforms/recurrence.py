@@ -16,7 +16,7 @@ from jaxcache.graph.control import split_operands
 from jaxcache.graph.editing import Editor, rewrite
 from jaxcache.graph.graph import Atom, Graph, Node, aval_of, variables
 from jaxcache.transforms.associative import as_plain_scans
-from jaxcache.transforms.axes import Place, Places, Sizes
+from jaxcache.transforms.axes import Place, Places, Sizes, sizes_in
 from jaxcache.transforms.flow import Flow
 from jaxcache.transforms.info import Info
 from jaxcache.transforms.module import Module
@@ -117,8 +117,7 @@ def _stacked_places(scan: Node, flow: Flow, sizes: Sizes) -> list[Places] | None
     body = scan.bodies[0]
     (fixed,), carried, stacked = split_operands(scan, [flow[atom] for atom in scan.inputs])
     stacked = [frozenset(x._replace(axis=x.axis - 1) for x in own - {_FIRST}) for own in stacked]
-    values = (*body.inputs, *body.constants, *(x for node in body.nodes for x in node.outputs))
-    if any(size and size % sizes.tokens == 0 for x in values for size in aval_of(x).shape):
+    if any(size and size % sizes.tokens == 0 for size in sizes_in(body)):
         return None
     while True:  # A carry that starts as zeros differs between rows from the second step on.
         inner = Flow(body, sizes, dict(zip(body.inputs, [*fixed, *carried, *stacked], strict=True)))

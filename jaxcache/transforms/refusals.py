@@ -6,6 +6,9 @@ from jax.extend import source_info_util
 
 from jaxcache.graph.graph import Node
 
+# A fault in one of their layers is shown where the model calls that layer.
+_LIBRARIES, _DEPTH = re.compile(r"-packages[/\\](equinox|flax|haiku)[/\\]"), 32
+
 
 class DeployError(ValueError):
     """The model does something that its cached form would get wrong."""
@@ -14,7 +17,10 @@ class DeployError(ValueError):
 def line_of(node: Node) -> str:
     """A function that is translated from other code gives that code's line as a named scope."""
     scopes = re.findall(r"[^/]+\.py:\d+", str(node.eqn.source_info.name_stack))
-    return scopes[-1] if scopes else source_info_util.summarize(node.eqn.source_info)
+    if scopes:
+        return scopes[-1]
+    frames = source_info_util.summarize(node.eqn.source_info, num_frames=_DEPTH).split("\n")
+    return next((x for x in reversed(frames) if not _LIBRARIES.search(x)), frames[-1])
 
 
 def refusal(node: Node, cause: str) -> DeployError:

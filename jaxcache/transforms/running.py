@@ -15,7 +15,7 @@ from jaxcache.memory.values import onload
 from jaxcache.transforms.axes import Places
 from jaxcache.transforms.module import Argument, Weight, is_narrowed
 from jaxcache.transforms.refusals import DeployError, line_of
-from jaxcache.transforms.stateful import Level, Stateful, levels_in, stateful
+from jaxcache.transforms.stateful import MATCHED, Level, Stateful, levels_in, stateful
 
 
 class Runner:
@@ -23,7 +23,7 @@ class Runner:
 
     def __init__(self, graph: Graph, places: Sequence[Places]) -> None:
         for node in graph.nodes:
-            if node.op in ("attention", "delay", "recurrence"):
+            if node.op in MATCHED:
                 raise DeployError(f"the {node.op} at {line_of(node)} was given no cached form")
         if not is_narrowed(graph):
             raise DeployError("a graph was not narrowed to one token")
@@ -117,7 +117,7 @@ class Runner:
 
     def _last(self, values: dict[Var, Any], step: kv.Step) -> dict[Var, Any]:
         """With only each row's last real token, in the values that are still to be read."""
-        waiting = (node for node in self._graph.nodes if node.outputs[0] not in values)
+        waiting = (node for node in self._graph.nodes if values.keys().isdisjoint(node.outputs))
         needed = {*variables(self._graph.outputs), *(var for node in waiting for var in node.reads)}
         return {
             var: last_token(x, step.positions) if self._level(var) == Level.TOKEN else x

@@ -12,6 +12,8 @@ from jaxcache.graph.graph import Graph, Node
 from jaxcache.transforms.axes import Places
 from jaxcache.transforms.module import Argument
 
+MATCHED = "attention", "delay", "recurrence"  # the operations that wait for their cached form
+
 
 class Level(enum.IntEnum):
     """How often a value differs, and so how many of `[batch, tokens]` stand before its own axes."""
@@ -54,6 +56,6 @@ def levels_in(graph: Graph) -> dict[Var, Level]:
     levels: dict[Var, Level] = {var: Level.of(var.places) for var in arguments}
     for node in graph.nodes:
         level = max((levels.get(var, Level.ONCE) for var in node.reads), default=Level.ONCE)
-        is_along = node.op in ("attention", "delay", "recurrence") or stateful(node)
+        is_along = node.op in MATCHED or stateful(node)
         levels.update(dict.fromkeys(node.outputs, Level.TOKEN if is_along else level))
     return {var: level for var, level in levels.items() if level}

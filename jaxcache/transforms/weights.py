@@ -22,7 +22,9 @@ def build_model(module: Module) -> tuple[Module, Info]:
         return module, Info.of(0)
     names = "inputs", "eos_token_ids", "max_length", "factory"
     given = {name: getattr(module, name) for name in names if getattr(module, name)}
-    return module.factory.build().replace(**given), Info.of(1)
+    if not isinstance(built := module.factory.build(), Module):
+        raise TypeError(f"a factory's build must return a Module, not {built!r:.80}")
+    return built.replace(**given), Info.of(1)
 
 
 def shard(
@@ -36,6 +38,8 @@ def shard(
     if mesh is None:
         return module, Info.of(0)
     if isinstance(mesh, int):
+        if not 0 < mesh <= jax.device_count():
+            raise ValueError(f"a mesh takes 1 to {jax.device_count()} devices here, not {mesh}")
         mesh = jax.make_mesh((mesh,), ("model",))
     mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)
     if (axis := axis or mesh.axis_names[-1]) not in mesh.axis_names:

@@ -7,15 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.nn import dot_product_attention, softmax
 
 import jaxcache as jc
 from jaxcache import kv
-from jaxcache.transforms import DeployError, Module, deploy
+from jaxcache.transforms import PIPELINE, STAGES, DeployError, Module, deploy, run
+from jaxcache.transforms.module import whole
 from tests.transforms import plain_models as models
 
 PARAMS = models.random(0, table=(48, 32), q=(32, 4, 8), k=(32, 2, 8), v=(32, 2, 8))
+
+EARLY = [x for x in PIPELINE if x.stage in STAGES[:3]]
 
 
 def around(mix):
@@ -100,12 +104,39 @@ def two_carries(q, k, v, positions):
     return jax.vmap(row)(q)
 
 
+def shared_decay(q, k, v, positions):
+    def join(a, b):
+        return a[0] + b[0], jnp.exp(b[0]) * a[1] + b[1]
+
+    rates = jnp.full(q.shape[1:], -0.1 + 0.3j)
+    return jax.vmap(lambda x: lax.associative_scan(join, (rates, x + 0j))[1].real)(q)
+
+
 def experts(q, k, v, positions):
     x = q.reshape(-1, 4, 8)
     gates, chosen = lax.top_k(softmax(k.reshape(-1, 16)[:, :4]), 2)
     mixed = (jnp.take_along_axis(x, chosen[..., None], 1) * gates[..., None]).sum(1)
     return x.at[:, 0].set(mixed) * jnp.sin(np.arange(q.shape[1]))[None].repeat(len(q), 0).reshape(
         -1, 1, 1
+    )
+
+
+def by_own_indices(q, k, v, positions):
+    rows, length = positions.shape
+    gates, chosen = lax.top_k(k.reshape(-1, 16)[:, :4], 2)
+    gates = jnp.zeros((rows * length, 4)).at[jnp.arange(rows * length)[:, None], chosen].set(gates)
+    picked = q[jnp.arange(rows)[:, None], jnp.arange(length), v[..., 0, :4].argmax(-1)]
+    waves = jnp.cos(jnp.arange(length) / 3)[positions] + jnp.sin(positions[0])
+    return q * gates.reshape(rows, length, 4, 1) + (picked * waves[..., None])[:, :, None]
+
+
+def rare_operations(q, k, v, positions):
+    jax.debug.print("{}", q.mean())
+    x = q.reshape(*q.shape[:2], 2, 4, 4)
+    x = lax.broadcast_in_dim(x, x.shape, (0, 1, 2, 4, 3))
+    x = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint8), x.dtype)
+    return jnp.fft.fft(x).real * jnp.ones(x.shape, jnp.bfloat16) + jnp.log2(
+        jnp.ones(x.shape) + x * x
     )
 
 
@@ -123,7 +154,10 @@ FORMS = {
     "windowed only when long": (windowed_only_when_long, 6),
     "shifted": (shifted, 2),
     "two carries": (two_carries, 1),
+    "shared decay": (shared_decay, 1),
     "experts": (experts, 0),
+    "by own indices": (by_own_indices, 0),
+    "rare operations": (rare_operations, 0),
 }
 
 
@@ -135,6 +169,45 @@ def test_a_form_is_cached(form):
     cache = jax.eval_shape(lambda: model.init_cache(1, 64))
     assert cache.capacity == capacity
     assert all(layer.sizes == (2, 8, 8) for layer in cache if hasattr(layer, "sizes"))
+
+
+def test_heads_that_are_scaled_differently_are_not_stored_as_one():
+    def mix(q, k, v, positions):
+        k, v = jnp.concatenate([k * 2, -k], axis=2), jnp.tile(v, (1, 1, 2, 1))
+        return dot_product_attention(q, k, v, is_causal=True)
+
+    model = deploy(around(mix), PARAMS, check=False)
+    models.assert_cached(model, functools.partial(around(mix), PARAMS), length=4)
+
+
+def with_a_table(rows, look_up, attend):
+    def mix(q, k, v, positions):
+        q += look_up(jnp.linspace(0, 1, rows), positions)[..., None, None]
+        return attend(q, k, v, positions)
+
+    return around(mix)
+
+
+def first_rows(table, positions):
+    return table[: positions.shape[1]]
+
+
+def made_by_numpy(table, positions):
+    return first_rows(table, positions) + np.arange(positions.shape[1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "look_up", "length"),
+    [(20, jnp.take, 20), (47, first_rows, 47), (6, first_rows, 6), (16, made_by_numpy, 13)],
+)
+def test_the_length_ends_with_a_table_of_positions(rows, look_up, length):
+    apply = with_a_table(rows, look_up, lambda q, *_: q)
+    assert run(Module(whole, PARAMS, {"model": apply}), EARLY)[0].max_length == length
+
+
+def test_a_window_that_is_nearly_as_long_as_the_table_is_found():
+    apply = with_a_table(16, first_rows, masked(lambda i, j: (j <= i) & (i - j < 14)))
+    models.assert_cached(deploy(apply, PARAMS, check=False), functools.partial(apply, PARAMS), 16)
 
 
 @pytest.mark.parametrize("window", [33, 4096, 100_000])
@@ -161,12 +234,16 @@ REFUSED = {
     "`cumsum` works across the tokens": lambda q, k, v, _: jnp.cumsum(q, axis=1),
     "`reduce_sum` works across the tokens": lambda q, k, v, _: q - q.mean(1, keepdims=True),
     "`reduce_max` works across the rows": lambda q, k, v, _: q - q.max(0),
+    "`gather` works": lambda q, k, v, at: q[jnp.arange(len(q))[:, None], at // 2],
+    "`iota` works across the rows": lambda q, k, v, _: q[jnp.arange(len(q))[::-1]],
     "`rev` works": lambda q, k, v, _: q[:, ::-1],
     "`slice` works": lambda q, k, v, _: jnp.roll(q, 1, axis=1),
     "`pad` works": lambda q, k, v, _: jnp.pad(q, ((0, 0), (0, 1), (0, 0), (0, 0)))[:, 1:],
     "`reshape` works": lambda q, k, v, _: q.reshape(len(q), 32, -1).mT,
     "`sort` works": lambda q, k, v, _: jnp.sort(q, axis=1),
     "`random_bits` works": lambda q, k, v, _: q * jax.random.normal(jax.random.key(0), q.shape),
+    "dropout": weighing(lambda s, i, j: nnx.Dropout(0.1)(s, rngs=nnx.Rngs(0))),
+    "be linear": weighing(lambda s, i, j: s * (j <= i)),
     "Python loop": looping,
     "works across the tokens": backwards,
     "later tokens": masked(lambda i, j: (j <= i) | (j < 3)),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcache as jc
+from jaxcache.streaming import compiler
 from jaxcache.transforms import (
     PIPELINE,
     STAGES,
@@ -14,12 +15,14 @@ from jaxcache.transforms import (
     Info,
     Module,
     Transform,
+    checking,
     deploy,
     picture_of,
     pipeline,
     rewrite,
     run,
 )
+from jaxcache.transforms.config import configured
 from tests.transforms import plain_models as models
 
 TABLE = models.random(0, table=(48, 32))["table"]
@@ -125,6 +128,17 @@ def test_yaml_as_an_editor_saves_it(tmp_path):
     assert (tmp_path / "é/model.svg").read_text() == model.pictures["model"].svg
 
 
+def test_yaml_numbers_and_repeated_keys(tmp_path):
+    def scale(graph, module, *, by: float = 1.0): ...
+
+    transforms, path = [Transform(scale, "compile")], tmp_path / "config.yaml"
+    path.write_text("scale: {by: 1e-20}")
+    assert configured(transforms, path)[0].options == {"by": 1e-20}
+    path.write_text("scale: {by: 2}\nscale: {enabled: true}")
+    with pytest.raises(ValueError, match="'scale' is given twice"):
+        configured(transforms, path)
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -132,6 +146,7 @@ def test_yaml_as_an_editor_saves_it(tmp_path):
         ({"check": {"enable": False}}, "check has no setting 'enable'"),
         ({"check": {"enabled": "no"}}, "check.enabled must be bool"),
         ({"shard": {"mesh": "2"}}, "shard.mesh must be"),
+        ({"export": {"enabled": False}}, "`export` must run first"),
         ({"check": False}, "must be a mapping"),
         ({"set_up_caches": {"enabled": False}, "check": {"enabled": False}}, "set_up_caches"),
     ],
@@ -144,6 +159,28 @@ def test_a_wrong_config_is_refused(config, message):
 def test_with_neither_a_model_nor_a_factory():
     with pytest.raises(TypeError, match="a model or a factory"):
         deploy()
+
+
+def test_the_check_keeps_within_a_short_max_length():
+    assert deploy(apply, TABLE, max_length=3).report["check"].info.num_matches == 6
+
+
+def test_the_check_brings_little_of_a_model_to_the_device(monkeypatch, small_budgets):
+    def deep(layers, tokens, positions):
+        x = jax.nn.one_hot(tokens, 128)
+        for w in layers:
+            x = jnp.tanh(x @ w)
+        return x
+
+    def make_plan(*args, real=compiler.make_plan):
+        plans.append(real(*args))
+        return plans[-1]
+
+    plans, layers = [], [np.eye(128, dtype=np.float32) * i for i in range(1, 9)]
+    monkeypatch.setattr(checking, "_ROOM", 1)
+    monkeypatch.setattr(compiler, "make_plan", make_plan)
+    deploy(deep, jc.offload(layers, "disk"))
+    assert max(plan.device_bytes for plan in plans) < 3 * layers[0].nbytes
 
 
 def test_a_factorys_weights_load_at_their_stage():
