@@ -91,5 +91,11 @@ def _build(source: Source, config: dict[str, Any], dtype: Any) -> Model:
         module = jax.tree.unflatten(treedef, [params[name] for name in specs])
         return module(cache, tokens, positions, last_only=last_only, **inputs)
 
-    ends = checkpoint.end_tokens(source, config, family.end_token)
-    return Model(dict(specs), step, architecture.init_cache, ends, family.first_step_inputs)
+    return Model(
+        dict(specs),
+        step,
+        architecture.init_cache,
+        eos_token_ids=checkpoint.end_tokens(source, config, family.end_token),
+        first_step_inputs=family.first_step_inputs,
+        max_length=family.max_length(architecture),
+    )

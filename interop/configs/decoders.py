@@ -3,7 +3,15 @@
 from typing import Any
 
 from interop.configs.rope import rope_of
-from interop.configs.settings import Config, activation, layer_count, optional, setting, unsupported
+from interop.configs.settings import (
+    Config,
+    activation,
+    check_usual,
+    layer_count,
+    optional,
+    setting,
+    unsupported,
+)
 from jaxcache.models.decoder import DecoderConfig
 from jaxcache.models.rope import Rope
 
@@ -68,8 +76,7 @@ def decoder_config(given: Config, dtype: Any) -> DecoderConfig:
             f"config.json gives {heads} heads of size {head_dim} and {kv_heads} key-value heads: "
             "the size must be even, and the heads a multiple of the key-value heads"
         )
-    if config.get("use_bidirectional_attention"):
-        raise unsupported("use_bidirectional_attention", True, "false")
+    check_usual(config, is_causal=True, use_bidirectional_attention=False, per_layer_config=False)
     bias = family not in ("mistral", "qwen2") and setting(config, "attention_bias", False)
     rope, window_rope = _ropes(family, config)
     return DecoderConfig(
@@ -105,14 +112,14 @@ def _windows(family: str, config: Config, count: int) -> tuple[int | None, ...]:
     if family == "llama" or (is_qwen and not setting(config, "use_sliding_window", False)):
         return (None,) * count
     window = optional(config, "sliding_window", 4096)
-    if family == "mistral":
-        return (window,) * count
     if types := setting(config, "layer_types", []):
         if len(types) != count or any(
             x not in ("full_attention", "sliding_attention") for x in types
         ):
             raise unsupported("layer_types", types, "full_attention or sliding_attention, for each")
         slides = [kind == "sliding_attention" for kind in types]
+    elif family == "mistral":  # Only Ministral's has `layer_types`.
+        slides = [True] * count
     elif is_qwen:
         first = config.get("max_window_layers") != 0 and setting(config, "max_window_layers", 28)
         slides = [i >= first for i in range(count)]
@@ -123,14 +130,14 @@ def _windows(family: str, config: Config, count: int) -> tuple[int | None, ...]:
 
 
 def _ropes(family: str, config: Config) -> tuple[Rope, Rope | None]:
-    scaling, parameters = (
-        setting(config, "rope_scaling", {}),
-        setting(config, "rope_parameters", {}),
-    )
+    scaling = setting(config, "rope_scaling", {})
+    parameters = setting(config, "rope_parameters", {})
     if family != "gemma3_text":
         return rope_of(config, scaling or parameters, setting(config, "rope_theta", 1e4)), None
     whole = setting(parameters, "full_attention", {}) | scaling
     local = setting(parameters, "sliding_attention", {})
+    # Settings for one type of layer take no trained length from beside them.
+    config = {name: x for name, x in config.items() if name != "original_max_position_embeddings"}
     return (
         rope_of(config, whole, setting(config, "rope_theta", 1e6)),
         rope_of(config, local, setting(config, "rope_local_base_freq", 1e4)),

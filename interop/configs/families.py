@@ -18,6 +18,7 @@ class Family(NamedTuple):
     embedding: str = "model.embed_tokens.weight"
     head: str = "lm_head.weight"
     first_step_inputs: tuple[str, ...] = ()
+    max_length: Callable[[Any], int | None] = lambda config: None
 
 
 def _mamba(config: Config, dtype: Any) -> MambaConfig:
@@ -72,8 +73,9 @@ FAMILIES = {
         _whisper,
         Whisper,
         50256,
-        "model.decoder.embed_tokens.weight",
-        "proj_out.weight",
-        ("input_features",),
+        embedding="model.decoder.embed_tokens.weight",
+        head="proj_out.weight",
+        first_step_inputs=("input_features",),
+        max_length=lambda config: config.decoder.length,
     ),
 }

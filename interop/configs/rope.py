@@ -2,7 +2,7 @@
 
 import math
 
-from interop.configs.settings import Config, setting, unsupported
+from interop.configs.settings import Config, check_usual, setting, unsupported
 from jaxcache.models.rope import Rope
 
 _NEEDED = {
@@ -15,6 +15,8 @@ _NEEDED = {
 
 def rope_of(config: Config, given: Config, theta: float) -> Rope:
     """`given` is the object for RoPE. Version 4 writes some of its settings beside it."""
+    if any(isinstance(value, dict) for value in given.values()):
+        raise unsupported("rope_parameters", given, "one set for all layers")
     settings = config | given
     if (share := setting(settings, "partial_rotary_factor", 1.0)) != 1:
         raise unsupported("partial_rotary_factor", share, "1")
@@ -31,9 +33,7 @@ def rope_of(config: Config, given: Config, theta: float) -> Rope:
     trained = setting(given | config, "original_max_position_embeddings", longest)
     if kind == "llama3":
         return Rope(theta, factor, (band[0], band[1]), trained)
-    for name, usual in ("mscale", None), ("mscale_all_dim", None), ("truncate", True):
-        if given.get(name, usual) != usual:
-            raise unsupported(name, given[name], "its default")
+    check_usual(given, mscale=False, mscale_all_dim=False, truncate=True)
     turns = setting(given, "beta_slow", 1.0), setting(given, "beta_fast", 32.0)
     gain = setting(given, "attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
     return Rope(theta, factor, turns, trained, is_yarn=True, gain=gain)

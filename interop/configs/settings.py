@@ -44,5 +44,12 @@ def activation(config: Config, name: str, default: str) -> str:
     return _ACTIVATIONS[value]
 
 
+def check_usual(config: Config, **usual: bool) -> None:
+    """Refuses a config in which any of these settings is not on, or off, as is `usual`."""
+    for name, is_on in usual.items():
+        if bool(config.get(name, is_on)) != is_on:
+            raise unsupported(name, config[name], "its default")
+
+
 def unsupported(name: str, value: Any, supported: str) -> ValueError:
     return ValueError(f"{name}={value!r} in config.json is not supported (only: {supported})")

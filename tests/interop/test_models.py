@@ -6,11 +6,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RotaryEmbedding
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import interop
 import jaxcache as jc
 from interop.configs.decoders import decoder_config
+from interop.models import abstract_model
 from tests import llamas
 
 SCALING = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -59,6 +61,29 @@ def test_settings_and_their_defaults_are_transformers_own(given):
     np.testing.assert_allclose(ours.rope.frequencies(ours.head_dim), expected, rtol=1e-5)
 
 
+def test_a_mistral_with_layer_types_slides_only_in_those_layers(tmp_path):
+    given = {"model_type": "mistral", "num_hidden_layers": 2, "sliding_window": 8}
+    given["layer_types"] = ["full_attention", "sliding_attention"]
+    (tmp_path / "config.json").write_text(json.dumps(given))
+    assert transformers.AutoConfig.from_pretrained(tmp_path).model_type == "ministral"
+    assert decoder_config(given, "float32").windows == (None, 8)
+
+
+def test_gemma_3_takes_its_trained_length_only_from_its_rope_settings():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    given = {"rope_scaling": yarn, "original_max_position_embeddings": 64}
+    ours = decoder_config({"model_type": "gemma3_text"} | given, "float32")
+    theirs = Gemma3RotaryEmbedding(transformers.Gemma3TextConfig(**given))
+    expected = theirs.full_attention_inv_freq
+    np.testing.assert_allclose(ours.rope.frequencies(ours.head_dim), expected, rtol=1e-5)
+
+
+def test_whisper_refuses_a_text_longer_than_its_table_of_positions(tmp_path):
+    transformers.WhisperConfig(max_target_positions=20).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="max_length is 20"):
+        jc.generate(abstract_model(tmp_path), [[1, 2]], 20)
+
+
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny[0], tmp_path / "modèle de test")
@@ -76,6 +101,9 @@ def edit(path, **changes):
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type='dynamic'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "without factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "one set for all layers"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 3}, "a multiple of the key-value heads"),
         ({"hidden_size": "64"}, "hidden_size .* not a positive integer"),
