@@ -4,7 +4,9 @@ They take 16-bit keys and a causal mask. XLA cannot split a kernel between devic
 only where there is one.
 """
 
+import functools
 import importlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,30 +20,36 @@ from jaxcache.kv.codecs import Plain
 from jaxcache.kv.steps import Step
 
 _FEWEST_TOKENS = 512  # for fewer, a block of scores is small anyway
+_PAGED = {"gpu": "paged_attention", "tpu": "paged_attention"}
 
 
 def platform() -> str | None:
     return jax.default_backend() if jax.device_count() == 1 else None
 
 
+def reads_pages(attention: Attention, keys: Any, values: Any) -> bool:
+    """Whether `paged` can serve the call."""
+    if attention.q.shape[1] != 1 or _kernel(attention, keys, values, **_PAGED) is None:
+        return False
+    # The GPU's kernel stores its sums before it divides them, and they can overflow fp16.
+    return keys.dtype == jnp.bfloat16 and _is_power_of_two(keys.shape[2]) and keys.shape[2] >= 16
+
+
 def paged(
     attention: Attention, keys: Any, values: Any, step: Step, otherwise: Callable[[], jax.Array]
 ) -> jax.Array:
-    """One token's attention to its pages, of which the kernel reads only the filled ones."""
-    kernel = _kernel(attention, keys, values, gpu="paged_attention", tpu="paged_attention")
-    if kernel is None or attention.q.shape[1] != 1:
-        return otherwise()
-    if not (_is_power_of_two(page_size := keys.shape[2]) and page_size >= 16):
-        return otherwise()
+    """One token's attention to its pages. The empty slots of its last page must hold no NaN."""
+    kernel, page_size = _kernel(attention, keys, values, **_PAGED), keys.shape[2]
 
     def run() -> jax.Array:
         on_tpu, table = platform() == "tpu", step.page_tables
         count = max((256 if on_tpu else 64) // page_size, 1)  # pages in a block
         # The GPU's kernel cuts a table into 16 equal parts, whose length must be a power of two.
         unit = count if on_tpu else max(1 << (table.shape[1] - 1).bit_length(), 16 * count)
-        table = jnp.pad(table, ((0, 0), (0, -table.shape[1] % unit)), constant_values=-1)
-        # A block's end is read and then masked. It must not be another row's, which may be NaN.
-        table = jnp.maximum(jnp.where(table < 0, table[:, :1], table), 0)
+        table = jnp.pad(table, ((0, 0), (0, -table.shape[1] % unit)))
+        # A block's end is read and then masked. It must not be a page that may hold NaN.
+        is_filled = jnp.arange(table.shape[1]) * page_size < step.lengths[:, None]
+        table = jnp.maximum(jnp.where(is_filled, table, table[:, :1]), 0)
         q = (attention.q[:, 0] * attention.scale).astype(keys.dtype)
         lengths = step.lengths.clip(1, step.page_tables.shape[1] * page_size)
         out = kernel.paged_attention(
@@ -103,8 +111,14 @@ def _kernel(attention: Attention, keys: Any, values: Any, **names: str) -> Any:
         return None
     if name == "gpu" and not (_is_power_of_two(dim) and 16 <= dim <= 128):
         return None
-    try:
-        return importlib.import_module(f"jax.experimental.pallas.ops.{name}.{names[name]}")
+    return _imported(f"jax.experimental.pallas.ops.{name}.{names[name]}")
+
+
+@functools.cache
+def _imported(module: str) -> Any:
+    try:  # jax 0.11.2 deprecates those for GPU, and a caller can do nothing about that.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return importlib.import_module(module)
     except ModuleNotFoundError:  # jax 0.12.2 has none for GPU
         return None
 

@@ -100,14 +100,22 @@ class PagedLayer(AttentionLayer):
         )
         faults = noted(faults, Fault.OUT_OF_ORDER, strays)
         # A faulty row must not write, for its pages may be another's too.
-        targets = jnp.where(faults[:, None] == 0, step.pages, -1)
+        targets, offsets = jnp.where(faults[:, None] == 0, step.pages, -1), step.offsets
+        if has_kernel := kernels.reads_pages(attention, self.keys, self.values):
+            # It weighs the rest of the page by zero, so what an earlier text left there is erased.
+            later = jnp.arange(self.page_size)
+            is_written = (later == 0) | (step.positions + later >= self.lengths[:, None])
+            targets, offsets = jnp.where(is_written, targets, -1), offsets + later
+            k, v = (jnp.pad(x, ((0, 0), (0, self.page_size - 1), (0, 0), (0, 0))) for x in (k, v))
 
         def write(pool: jax.Array, new: jax.Array) -> jax.Array:
-            return pool.at[:, targets, step.offsets].set(jnp.moveaxis(new, 2, 0), **DROP)
+            return pool.at[:, targets, offsets].set(jnp.moveaxis(new, 2, 0), **DROP)
 
         lengths = jnp.maximum(self.lengths, step.lengths)
         layer = self.with_entries(write, (k, v)).replace(lengths=lengths, faults=faults)
         blockwise = functools.partial(_attend, attention, layer, step.page_tables)
+        if not has_kernel:
+            return blockwise(), layer
         return kernels.paged(attention, layer.keys, layer.values, step, blockwise), layer
 
 
