@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxcache.kv import kernels, masks
-from jaxcache.kv.blockwise import Attention, Rows
+from jaxcache.kv.blockwise import Attention
 from jaxcache.kv.cache import with_faults_shown
 from jaxcache.kv.codecs import Plain
 from jaxcache.kv.faults import Fault, noted
 from jaxcache.kv.layer import AttentionLayer
+from jaxcache.kv.sources import Rows
 from jaxcache.kv.steps import Step, step
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxcache.kv.codecs import Codec
 from jaxcache.kv.layer import STATIC, pytree
 from jaxcache.kv.masks import Mask, visible
 from jaxcache.kv.products import product
+from jaxcache.kv.sources import Rows, Source
 
 # The score of a hidden key. It is finite so that a query that sees nothing gives no NaN.
 _HIDDEN = -1e30
@@ -22,68 +23,6 @@ _ACCELERATOR_SCORES = 1 << 19  # per row and head, in one block
 # A GPU waits for its host at each round of a loop whose length is data, for about as long as it
 # takes to read this much.
 _ACCELERATOR_BYTES = 32 << 20
-
-
-class Source(Protocol):
-    """Keys and values, encoded, that can be read a block of slots at a time. It is a pytree."""
-
-    @property
-    def slots(self) -> Any: ...
-
-    @property
-    def grain(self) -> int:
-        """A block's size is a multiple of this."""
-
-    @property
-    def bounds(self) -> tuple[jax.Array, jax.Array] | None:
-        """The slots outside which nothing is seen, if that is worth knowing."""
-
-    @property
-    def is_turned(self) -> bool:
-        """Whether its values have their slots last."""
-
-    def block(self, number: Any, size: int) -> tuple[Any, Any, jax.Array]:
-        """Keys and values as `[batch, heads, size, *]`, and their positions, -1 for none."""
-
-
-@pytree
-class Rows:
-    """A `Source` in which each row's slots lie side by side."""
-
-    keys: Any  # [batch, heads, slots, *]
-    values: Any
-    positions: jax.Array  # [batch, slots]
-    bounds: tuple[jax.Array, jax.Array] | None = None
-    is_turned: bool = dataclasses.field(default=False, metadata=STATIC)
-
-    @classmethod
-    def of_tokens(cls, k: Any, v: Any, positions: jax.Array) -> "Rows":
-        """From `[batch, tokens, heads, *]`."""
-        k, v = jax.tree.map(lambda x: x.swapaxes(1, 2), (k, v))
-        return cls(k, v, positions)
-
-    @property
-    def slots(self) -> Any:
-        return self.positions.shape[1]
-
-    @property
-    def grain(self) -> int:
-        return 1
-
-    def block(self, number: Any, size: int) -> tuple[Any, Any, jax.Array]:
-        # The last block may overlap the one before: the slots that it repeats are hidden.
-        first = jnp.minimum(number * size, self.slots - size)
-        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=size)
-        held = cut(self.positions, axis=1)
-        if self.slots % size != 0:
-            held = jnp.where(first + jnp.arange(size) >= number * size, held, -1)
-        k = jax.tree.map(functools.partial(cut, axis=2), self.keys)
-        return k, jax.tree.map(functools.partial(cut, axis=2 + self.is_turned), self.values), held
-
-    def padded(self, count: int) -> "Rows":
-        widths = (0, 0), (0, 0), (0, count), (0, 0)
-        k, v = jax.tree.map(lambda x: jnp.pad(x, widths), (self.keys, self.values))
-        return Rows(k, v, jnp.pad(self.positions, ((0, 0), (0, count)), constant_values=-1))
 
 
 class _Sums(NamedTuple):
@@ -138,52 +77,57 @@ def _attend(attention: Attention, sources: tuple[Source, ...], *, skips: bool) -
     # The heads that share a key head become more rows of one product, so keys are not repeated.
     rows = attention.q.reshape(batch, tokens, kv_heads, group, dim).transpose(0, 2, 3, 1, 4)
     rows = rows.reshape(batch, kv_heads, group * tokens, dim)
-    queries = jnp.tile(attention.positions, (1, group))
-    wide = jnp.promote_types(rows.dtype, jnp.float32)
+    positions = jnp.tile(attention.positions, (1, group))
+    sweep = functools.partial(_Sweep, attention, rows, positions, value_dim, skips)
+    out = lax.platform_dependent(
+        cpu=lambda: sweep(is_on_cpu=True).over(sources),
+        default=lambda: sweep(is_on_cpu=False).over(sources),
+    )
+    out = out.reshape(batch, kv_heads, group, tokens, value_dim).transpose(0, 3, 1, 2, 4)
+    return out.reshape(batch, tokens, heads, value_dim)
 
-    def add_block(source: Source, size: int, is_on_cpu: bool, number: Any, sums: _Sums) -> _Sums:
-        k, v, held = source.block(number, size)
-        # An empty slot may hold anything, and zero times NaN is NaN.
-        is_held = (held >= 0)[:, None, :, None]
-        k, v = attention.codec.decode(k), attention.codec.decode(v)
-        k = k if skips else jnp.where(is_held, k, 0)
-        is_thin = is_on_cpu and tokens == 1 and group <= _FEW_ROWS
-        k, v = (x.astype(wide if is_thin else attention.codec.dtype) for x in (k, v))
-        v = jnp.where(is_held.swapaxes(2, 3) if source.is_turned else is_held, v, 0)
-        times = functools.partial(_times, is_thin=is_thin)
-        scores = times(rows[..., value_dim * attention.is_latent :], k, transposed=True)
-        if attention.is_latent:
-            scores += times(rows[..., :value_dim], v, transposed=not source.is_turned)
-        scores *= attention.scale
-        if attention.soft_cap is not None:
-            scores = attention.soft_cap * jnp.tanh(scores / attention.soft_cap)
-        is_seen = visible(attention.mask, queries, held)
-        if (sequences := attention.sequences) is not None:
-            spare = (0, 0), (0, source.slots - tokens)
-            of_keys = Rows((), (), jnp.pad(sequences, spare)).block(number, size)[2]
-            is_seen &= jnp.tile(sequences, (1, group))[:, :, None] == of_keys[:, None]
-        scores = jnp.where(is_seen[:, None], scores, _HIDDEN)
-        top = lax.stop_gradient(jnp.maximum(sums.top, scores.max(axis=-1, keepdims=True)))
-        weights, decay = jnp.exp(scores - top), jnp.exp(sums.top - top)
-        new = _Sums(
-            top,
-            sums.weight * decay + weights.sum(axis=-1, keepdims=True),
-            sums.value * decay + times(weights, v, transposed=source.is_turned),
-        )
-        return jax.tree.map(lambda x: x.astype(wide), new)
 
-    def sweep(is_on_cpu: bool) -> jax.Array:
-        column = jnp.zeros((*rows.shape[:3], 1), wide)
+@dataclasses.dataclass(frozen=True)
+class _Sweep:
+    """One pass of the queries over their keys, in the form that suits one platform."""
+
+    attention: Attention
+    rows: jax.Array  # the queries, as [batch, kv_heads, group * tokens, dim]
+    positions: jax.Array  # [batch, group * tokens]
+    value_dim: int
+    skips: bool  # the blocks outside a source's bounds
+    is_on_cpu: bool
+
+    @property
+    def tokens(self) -> Any:
+        return self.attention.q.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.attention.q.shape[2] // self.rows.shape[1]
+
+    @property
+    def is_thin(self) -> bool:
+        return self.is_on_cpu and self.tokens == 1 and self.group <= _FEW_ROWS
+
+    @property
+    def wide(self) -> Any:
+        return jnp.promote_types(self.rows.dtype, jnp.float32)
+
+    def over(self, sources: tuple[Source, ...]) -> jax.Array:
+        batch, kv_heads, rows, dim = self.rows.shape
+        slot_bytes = batch * kv_heads * (dim + self.value_dim) * self.attention.codec.dtype.itemsize
+        column = jnp.zeros((batch, kv_heads, rows, 1), self.wide)
         # The floor lies above _HIDDEN, so hidden keys weigh nothing even before any is seen.
-        sums = _Sums(column + _HIDDEN / 2, column, jnp.zeros((*rows.shape[:3], value_dim), wide))
+        floor = column + _HIDDEN / 2
+        sums = _Sums(floor, column, jnp.zeros((batch, kv_heads, rows, self.value_dim), self.wide))
         for source in sources:
             if not isinstance(source.slots, int):  # symbolic, so perhaps less than a block
                 source, size = source.padded(_CPU_BLOCK), _CPU_BLOCK  # type: ignore[attr-defined]
             else:
-                slot_bytes = batch * kv_heads * (dim + value_dim) * attention.codec.dtype.itemsize
-                size = _block_size(source, tokens, slot_bytes, is_on_cpu)
-            add = functools.partial(add_block, source, size, is_on_cpu)
-            start, stop = source.bounds if skips and source.bounds else (0, source.slots)
+                size = _block_size(source, self.tokens, slot_bytes, self.is_on_cpu)
+            add = functools.partial(self._add_block, source, size)
+            start, stop = source.bounds if self.skips and source.bounds else (0, source.slots)
             if size == source.slots:
                 sums = add(0, sums)
             else:
@@ -191,9 +135,52 @@ def _attend(attention: Attention, sources: tuple[Source, ...], *, skips: bool) -
                 sums = lax.fori_loop(start // size, -(-stop // size), forgetful, sums)
         return sums.value / jnp.where(sums.weight == 0, 1, sums.weight)
 
-    out = lax.platform_dependent(cpu=lambda: sweep(True), default=lambda: sweep(False))
-    out = out.reshape(batch, kv_heads, group, tokens, value_dim).transpose(0, 3, 1, 2, 4)
-    return out.reshape(batch, tokens, heads, value_dim)
+    def _add_block(self, source: Source, size: int, number: Any, sums: _Sums) -> _Sums:
+        k, v, held = self._read(source, size, number)
+        scores = self._scores(k, v, source.is_turned)
+        scores = jnp.where(self._is_seen(source, size, number, held)[:, None], scores, _HIDDEN)
+        top = lax.stop_gradient(jnp.maximum(sums.top, scores.max(axis=-1, keepdims=True)))
+        weights, decay = jnp.exp(scores - top), jnp.exp(sums.top - top)
+        new = _Sums(
+            top,
+            sums.weight * decay + weights.sum(axis=-1, keepdims=True),
+            sums.value * decay + self._times(weights, v, transposed=source.is_turned),
+        )
+        return jax.tree.map(lambda x: x.astype(self.wide), new)
+
+    def _read(self, source: Source, size: int, number: Any) -> tuple[Any, Any, jax.Array]:
+        """A block, decoded."""
+        codec, (k, v, held) = self.attention.codec, source.block(number, size)
+        # An empty slot may hold anything, and zero times NaN is NaN.
+        is_held = (held >= 0)[:, None, :, None]
+        k, v = codec.decode(k), codec.decode(v)
+        k = k if self.skips else jnp.where(is_held, k, 0)
+        k, v = (x.astype(self.wide if self.is_thin else codec.dtype) for x in (k, v))
+        return k, jnp.where(is_held.swapaxes(2, 3) if source.is_turned else is_held, v, 0), held
+
+    def _scores(self, k: jax.Array, v: jax.Array, is_turned: bool) -> jax.Array:
+        attention, rank = self.attention, self.value_dim * self.attention.is_latent
+        scores = self._times(self.rows[..., rank:], k, transposed=True)
+        if attention.is_latent:
+            scores += self._times(self.rows[..., :rank], v, transposed=not is_turned)
+        scores *= attention.scale
+        if attention.soft_cap is not None:
+            scores = attention.soft_cap * jnp.tanh(scores / attention.soft_cap)
+        return scores
+
+    def _is_seen(self, source: Source, size: int, number: Any, held: jax.Array) -> jax.Array:
+        is_seen = visible(self.attention.mask, self.positions, held)
+        if (sequences := self.attention.sequences) is not None:
+            spare = (0, 0), (0, source.slots - self.tokens)
+            of_keys = Rows((), (), jnp.pad(sequences, spare)).block(number, size)[2]
+            is_seen &= jnp.tile(sequences, (1, self.group))[:, :, None] == of_keys[:, None]
+        return is_seen
+
+    def _times(self, x: jax.Array, y: jax.Array, *, transposed: bool) -> jax.Array:
+        """`x @ y` for each row and head, or `x @ y.mT`."""
+        if transposed and self.is_thin:  # One pass reads the cache in place, with no repacking.
+            return (x.astype(y.dtype)[:, :, :, None] * y[:, :, None]).sum(axis=-1)
+        return product("bhmk,bhnk->bhmn" if transposed else "bhmk,bhkn->bhmn", x, y)
 
 
 def _block_size(source: Source, tokens: Any, slot_bytes: Any, is_on_cpu: bool) -> int:
@@ -210,10 +197,3 @@ def _block_size(source: Source, tokens: Any, slot_bytes: Any, is_on_cpu: bool) -
         most = min(_ACCELERATOR_SCORES // tokens, _ACCELERATOR_BYTES // slot_bytes)
         size = max(most // 128 * 128, 128)
     return min(-(-size // source.grain) * source.grain, slots)
-
-
-def _times(x: jax.Array, y: jax.Array, *, transposed: bool, is_thin: bool) -> jax.Array:
-    """`x @ y` for each row and head, or `x @ y.mT`."""
-    if transposed and is_thin:  # One pass reads the cache where it lies, with no repacking.
-        return (x.astype(y.dtype)[:, :, :, None] * y[:, :, None]).sum(axis=-1)
-    return product("bhmk,bhnk->bhmn" if transposed else "bhmk,bhkn->bhmn", x, y)

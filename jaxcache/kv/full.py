@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, final
 import jax
 import jax.numpy as jnp
 
-from jaxcache.kv.blockwise import Attention, Rows
+from jaxcache.kv.blockwise import Attention
 from jaxcache.kv.faults import Fault, noted
 from jaxcache.kv.layer import (
     DROP,
@@ -18,6 +18,7 @@ from jaxcache.kv.layer import (
     on_device,
     pytree,
 )
+from jaxcache.kv.sources import Rows
 from jaxcache.kv.steps import Step
 
 

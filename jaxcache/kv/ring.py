@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxcache.kv import masks
-from jaxcache.kv.blockwise import Attention, Rows
+from jaxcache.kv.blockwise import Attention
 from jaxcache.kv.faults import CacheError, Fault, noted
 from jaxcache.kv.full import RowLayer, row_fields
 from jaxcache.kv.layer import STATIC, Kind, Sizes, check_sizes, pytree
+from jaxcache.kv.sources import Rows
 from jaxcache.kv.steps import Step
 
 
