@@ -14,6 +14,7 @@ from jaxcache import kv
 from jaxcache.kv.steps import last_token
 from jaxcache.models.layers import ACTIVATIONS, Embedding, Linear, RMSNorm
 from jaxcache.models.rope import Rope, Rotation
+from jaxcache.models.stacks import own_head, through
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,9 +124,7 @@ class Decoder(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
         c = self.config = config
         self.model = Stack(c)
-        self.lm_head = (
-            None if c.tied_embeddings else Embedding(c.vocab_size, c.width, dtype=c.dtype)
-        )
+        self.lm_head = own_head(c)
 
     def __call__(
         self,
@@ -143,15 +142,14 @@ class Decoder(nnx.Module):
         ropes = {
             rope: rope.at(step.positions, c.head_dim) for rope in (c.rope, c.window_rope) if rope
         }
-        written = []
-        for block, layer, window in zip(
-            blocks, cache or [None] * len(blocks), c.windows, strict=True
-        ):
-            rotate = ropes[c.window_rope if window and c.window_rope else c.rope]
+
+        def run(block: Block, x: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
+            rotate = ropes[c.window_rope if block.self_attn.window and c.window_rope else c.rope]
             narrows = last_only and block is blocks[-1] and x.shape[1] != 1
-            x, layer = block(x, layer, step, rotate, narrows)
-            written.append(layer)
+            return block(x, layer, step, rotate, narrows)
+
+        x, cache = through(blocks, x, cache, run)
         logits = (self.lm_head or self.model.embed_tokens).logits(self.model.norm(x))
         if c.logit_cap is not None:
             logits = c.logit_cap * jnp.tanh(logits / c.logit_cap)
-        return logits, cache and type(cache)(written)  # type: ignore[call-arg]
+        return logits, cache

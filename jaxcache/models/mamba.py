@@ -12,6 +12,7 @@ from flax import nnx
 from jaxcache import kv
 from jaxcache.kv.steps import last_token
 from jaxcache.models.layers import ACTIVATIONS, Embedding, Linear, RMSNorm, weight
+from jaxcache.models.stacks import own_head, through
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,9 +106,7 @@ class Backbone(nnx.Module):
 class Mamba(nnx.Module):
     def __init__(self, c: MambaConfig) -> None:
         self.backbone = Backbone(c)
-        self.lm_head = (
-            None if c.tied_embeddings else Embedding(c.vocab_size, c.width, dtype=c.dtype)
-        )
+        self.lm_head = own_head(c)
 
     def __call__(
         self,
@@ -118,10 +117,8 @@ class Mamba(nnx.Module):
         last_only: bool = False,
     ) -> tuple[jax.Array, Any]:
         blocks, step = self.backbone.layers, kv.step(positions)
-        x, written = self.backbone.embeddings(tokens, step.positions), []
-        for block, layer in zip(blocks, cache or [None] * len(blocks), strict=True):
-            x, layer = block(x, layer, step)
-            written.append(layer)
+        x = self.backbone.embeddings(tokens, step.positions)
+        x, cache = through(blocks, x, cache, lambda block, x, layer: block(x, layer, step))
         x = self.backbone.norm_f(last_token(x, step.positions) if last_only else x)
         logits = (self.lm_head or self.backbone.embeddings).logits(x)
-        return logits, cache and type(cache)(written)  # type: ignore[call-arg]
+        return logits, cache

@@ -13,6 +13,7 @@ from jaxcache import kv
 from jaxcache.kv.products import project
 from jaxcache.kv.steps import last_token
 from jaxcache.models.layers import ACTIVATIONS, Embedding, LayerNorm, Linear, weight
+from jaxcache.models.stacks import own_head, through
 
 _gelu = ACTIVATIONS["gelu"]
 
@@ -154,9 +155,7 @@ class Whisper(nnx.Module):
     def __init__(self, config: WhisperConfig) -> None:
         c = self.config = config
         self.model = Parts(c)
-        self.proj_out = (
-            None if c.tied_embeddings else Embedding(c.vocab_size, c.width, dtype=c.dtype)
-        )
+        self.proj_out = own_head(c)
 
     def __call__(
         self,
@@ -176,13 +175,12 @@ class Whisper(nnx.Module):
         audio = None if input_features is None else self.model.encoder(input_features)
         x = decoder.embed_tokens(tokens, step.positions)
         x += decoder.embed_positions(step.positions, step.positions)
-        written = []
-        for block, layer in zip(decoder.layers, cache or [None] * c.decoder.layers, strict=True):
-            x, layer = block(x, audio, layer, step)
-            written.append(layer)
+        x, cache = through(
+            decoder.layers, x, cache, lambda block, x, layer: block(x, audio, layer, step)
+        )
         x = decoder.layer_norm(last_token(x, step.positions) if last_only else x)
         logits = (self.proj_out or decoder.embed_tokens).logits(x)
-        return logits, cache and type(cache)(written)  # type: ignore[call-arg]
+        return logits, cache
 
 
 def _all_positions(x: jax.Array) -> jax.Array:
