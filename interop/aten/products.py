@@ -10,19 +10,14 @@ from jax import Array, lax
 from interop.aten.creation import dropout
 from interop.aten.registry import Context, lowers, widened
 from jaxcache import kv
+from jaxcache.kv.products import precision_for
 
 _LARGEST_SCORES = 1 << 22  # for one head, beyond which attention goes in blocks
 
 
-def _precision(x: Array) -> Any:
-    """torch does not round fp32 operands, and accelerators do unless they are told not to."""
-    is_chosen = jax.default_matmul_precision.value is not None
-    return None if is_chosen or x.dtype.itemsize < 4 else lax.Precision.HIGHEST
-
-
 def _einsum(pattern: str, x: Array, y: Array) -> Array:
     return jnp.einsum(
-        pattern, x, y, precision=_precision(x), preferred_element_type=widened(x.dtype)
+        pattern, x, y, precision=precision_for(x.dtype), preferred_element_type=widened(x.dtype)
     )
 
 
@@ -82,7 +77,7 @@ def convolution(
         spread,
         dilation,
         feature_group_count=groups,
-        precision=_precision(x),
+        precision=precision_for(x.dtype),
     )
     return y if bias is None else y + bias.reshape(-1, *[1] * count)
 

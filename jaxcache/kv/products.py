@@ -1,6 +1,7 @@
 """Products, with their precision, in the form that each backend runs fastest."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,18 @@ from jax import lax
 _FEW_ROWS = 64
 
 
+def precision_for(dtype: Any) -> lax.Precision | None:
+    """PyTorch does not round fp32 operands, and accelerators do unless they are told not to.
+
+    A `jax_default_matmul_precision` that has been set comes first.
+    """
+    is_chosen = jax.default_matmul_precision.value is not None
+    return None if is_chosen or dtype.itemsize < 4 else lax.Precision.HIGHEST
+
+
 def product(pattern: str, x: jax.Array, y: jax.Array) -> jax.Array:
     """An einsum of operands in `y`'s dtype, summed and returned in fp32 or wider."""
-    wide = jnp.promote_types(y.dtype, jnp.float32)
-    # By default accelerators round fp32 operands to fewer bits; PyTorch does not.
-    precision = lax.Precision.HIGHEST if y.dtype == wide else None
+    precision, wide = precision_for(y.dtype), jnp.promote_types(y.dtype, jnp.float32)
     return jnp.einsum(
         pattern, x.astype(y.dtype), y, precision=precision, preferred_element_type=wide
     )
