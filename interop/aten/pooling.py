@@ -111,10 +111,11 @@ def average_pool(
 @lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool1d", 1)
 def adaptive_average_pool(x: Array, sizes: list[int]) -> Array:
     for dim, count in enumerate(sizes, x.ndim - len(sizes)):
-        if count and (length := x.shape[dim]) % count == 0:
+        length = x.shape[dim]
+        if count and length % count == 0:
             x = x.reshape(*x.shape[:dim], count, length // count, *x.shape[dim + 1 :]).mean(dim + 1)
             continue
-        bins, places = np.arange(count)[:, None], np.arange(length := x.shape[dim])
+        bins, places = np.arange(count)[:, None], np.arange(length)
         inside = (places >= bins * length // max(count, 1)) & (places * count < (bins + 1) * length)
         shares = (inside / inside.sum(axis=1, keepdims=True)).astype(x.dtype)
         x = jnp.moveaxis(jnp.tensordot(shares, x, (1, dim), precision="highest"), 0, dim)

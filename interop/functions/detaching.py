@@ -12,6 +12,7 @@ import jax
 import torch
 
 from interop.aten.registry import Lowering
+from interop.functions.interpreter import arguments_of
 from interop.functions.regions import inline_regions
 
 _aten = torch.ops.aten
@@ -113,7 +114,7 @@ def _without_repeats(graph: Any, node: Any) -> Any:
 def _written(node: Any) -> Iterator[Any]:
     if (schema := getattr(node.target, "_schema", None)) is None:
         return
-    given = dict(zip((x.name for x in schema.arguments), node.args, strict=False)) | node.kwargs
+    given = arguments_of(node)
     # The schemas of the norms do not tell that they update their statistics.
     updates = given.get("training") or given.get("use_input_stats")
     for argument in schema.arguments:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import torch
 from jax import lax
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from interop.aten.registry import Call, Lowering
@@ -44,9 +45,8 @@ class Interpreter:
     def _add(self, node: Any, lowerings: Mapping[Any, Lowering]) -> None:
         operands = map_arg(node.args, lambda arg: arg.meta.get("val"))
         if _depends_on_values(node.meta.get("val")) and not _depends_on_values(operands):
-            self.missing[f"{node.target}, as its result's size depends on values"][
-                _source(node)
-            ] = None
+            name = f"{node.target}, as its result's size depends on values"
+            self.missing[name][_source(node)] = None
         elif lowering := lowerings.get(node.target):
             self._steps[node] = Call(node.target, lowering, operands, node.meta.get("val"))
             self.is_random |= lowering.is_random and _draws(node)
@@ -102,18 +102,21 @@ def _as_lists(args: Any) -> list[Any]:
     return [list(arg) if isinstance(arg, list | tuple) else arg for arg in args]
 
 
+def arguments_of(node: Any) -> dict[str, Any]:
+    """What a call of an operator is given, by the names in its schema."""
+    names = (argument.name for argument in node.target._schema.arguments)
+    return dict(zip(names, node.args, strict=False)) | node.kwargs
+
+
 def _draws(node: Any) -> bool:
     """Attention and dropout draw nothing at a rate of zero."""
-    names = (argument.name for argument in node.target._schema.arguments)
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    given = arguments_of(node)
     if node.target is _aten.scaled_dot_product_attention.default:
         return bool(given.get("dropout_p"))
     return given.get("train") is not False
 
 
 def _depends_on_values(value: Any) -> bool:
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
     return any(free_unbacked_symbols(x) for x in _symbolic(value))
 
 

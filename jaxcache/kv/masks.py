@@ -13,6 +13,8 @@ from typing import Any, dataclass_transform
 import jax
 import jax.numpy as jnp
 
+from jaxcache.kv.layer import pytree
+
 MaskLike = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -142,11 +144,6 @@ def _static(kind: Any) -> Any:
     return jax.tree_util.register_static(dataclasses.dataclass(frozen=True)(kind))
 
 
-@dataclass_transform(frozen_default=True)
-def _holding(kind: Any) -> Any:
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(kind))
-
-
 @_static
 class _Bidirectional(Mask):
     reach = math.inf
@@ -207,7 +204,7 @@ class _Function(Mask):
         return self.fn(query, key)
 
 
-@_holding
+@pytree
 class _Before(Mask):
     length: Any
     reach = math.inf
@@ -220,7 +217,7 @@ class _Before(Mask):
         return self.length
 
 
-@_holding
+@pytree
 class _SameSequence(Mask):
     numbers: jax.Array
     counts_columns = True
@@ -229,7 +226,7 @@ class _SameSequence(Mask):
         return _look_up(self.numbers, query, -1) == _look_up(self.numbers, key, -2)
 
 
-@_holding
+@pytree
 class _Listed(Mask):
     is_real: jax.Array
 
@@ -244,7 +241,7 @@ def _look_up(table: jax.Array, positions: jax.Array, absent: Any) -> jax.Array:
     )
 
 
-@_holding
+@pytree
 class _Both(Mask):
     a: Mask
     b: Mask
@@ -267,7 +264,7 @@ class _Both(Mask):
         return self.a.counts_columns or self.b.counts_columns
 
 
-@_holding
+@pytree
 class _Either(Mask):
     a: Mask
     b: Mask

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxcache.kv.layer import Layer
+from jaxcache.kv.cache import layers_of
 from jaxcache.kv.masks import first_of
 
 
@@ -75,5 +75,4 @@ def last_token(x: jax.Array, positions: jax.Array) -> jax.Array:
 
 
 def _paged(cache: Any) -> list[Any]:
-    nodes = jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, Layer))
-    return [node for node in nodes if isinstance(node, Layer) and node.is_paged]
+    return [layer for layer in layers_of(cache) if layer.is_paged]
