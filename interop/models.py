@@ -16,7 +16,7 @@ from jaxcache.transforms import Factory, deploy
 def load_model(
     path_or_repo: SourceName | Source, dtype: Any = None, *, revision: str | None = None
 ) -> Model:
-    """A model from a folder or the Hugging Face Hub. Its weights stay on disk.
+    """A `jc.Model` from a folder or the Hugging Face Hub. Its weights stay on disk.
 
     A causal language model with no built-in port is deployed from transformers' own code.
     `params` maps each of transformers' names to a `jc.Stored`, with tied weights once.

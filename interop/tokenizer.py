@@ -14,7 +14,10 @@ _SPECIAL = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    """Text to token ids and back. `backend` is the `tokenizers.Tokenizer` that does the work."""
+    """A model's tokenizer and chat template, as `load_tokenizer` gives them.
+
+    `backend` is the `tokenizers.Tokenizer` that does the work.
+    """
 
     backend: tokenizers.Tokenizer = dataclasses.field(repr=False)
     template: str | None = dataclasses.field(repr=False)

@@ -39,7 +39,9 @@ def write_checkpoint(
     overwrite: bool = False,
     progress: bool = False,
 ) -> None:
-    """Writes safetensors, a few megabytes at a time. The checkpoint appears whole or not at all.
+    """Writes named arrays as a safetensors checkpoint, a few megabytes at a time.
+
+    The checkpoint appears whole or not at all.
 
     Args:
         path: A folder, as transformers writes one, or a single file whose name ends in

@@ -31,7 +31,9 @@ def to_function(
     dynamic: Collection[int] | Mapping[int | str, Collection[int]] = (),
     operators: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> tuple["Function", dict[str, Any]]:
-    """`fn` and `weights`, such that `fn(weights, *inputs)` is `module(*inputs)` in JAX.
+    """A torch module as a pure JAX function, and its weights.
+
+    Returns `fn` and `weights`, such that `fn(weights, *inputs)` is `module(*inputs)`.
 
     Args:
         examples, kwargs: Inputs, nested or not, with the shapes and dtypes that `fn` will get.

@@ -24,7 +24,7 @@ def module_stages(
     onload_device: torch.device | str | int | None = None,
     directory: Directory = None,
 ) -> jc.Stages:
-    """Offloads `modules` in place. `use` brings one to the device, and yields it.
+    """Offloads torch `modules` in place, as `jc.Stages` whose `use` brings one to the device.
 
     Parameters, buffers and gradients keep their identity, strides and ties. What changes while a
     module is in use is written back. `close` makes the modules ordinary again, on the CPU.

@@ -12,7 +12,7 @@ _PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original([01])$")
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    r"""A replacement for keys that differ by a number, and become one array with a first axis.
+    r"""A replacement in `rename` that stacks keys which differ by a number along a first axis.
 
     In `{r"layers\.(\d+)\.": Stack("layers.")}` the number is the pattern's first `group`.
     """

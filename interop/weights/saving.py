@@ -33,7 +33,9 @@ def state_dict(
     keep: Collection[str] = (),
     lazy: bool = False,
 ) -> dict[str, Any]:
-    """The way back from `load_into`: NumPy arrays in torch's layout, in the model's dtypes.
+    """A Flax model's weights as NumPy arrays, in torch's names and layouts.
+
+    It is the way back from `load_into`. The arrays keep the model's dtypes.
 
     Args:
         model: An NNX model, linen's variables or a `jc.Model`, in any tier.

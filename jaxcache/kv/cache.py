@@ -98,7 +98,7 @@ def reorder(cache: Any, rows: Any) -> Any:
 
 
 def select(cache: Any, rows: Any) -> Any:
-    """As `reorder`, for row numbers or for a boolean for each row."""
+    """A cache of these `rows`: row numbers, as for `reorder`, or a boolean for each row."""
     if jnp.asarray(rows).dtype != bool:
         return reorder(cache, rows)
     with jax.ensure_compile_time_eval():

@@ -67,6 +67,8 @@ class RowLayer(AttentionLayer):
 @final
 @pytree
 class FullLayer(RowLayer):
+    """A layer of a `Full`, `Growing` or `Cross` cache: position `p` lies in slot `p`."""
+
     role: Literal["fixed", "growing", "cross"] = dataclasses.field(metadata=STATIC)
 
     @property
@@ -128,7 +130,7 @@ def row_fields(sizes: Sizes, slots: int) -> dict[str, Any]:
 @final
 @dataclasses.dataclass(frozen=True)
 class Full(Kind):
-    """A slot for every position up to `max_length`."""
+    """The kind of cache with a slot for every position up to `max_length`."""
 
     def build(self, sizes: Sizes) -> FullLayer:
         return FullLayer(**row_fields(sizes, sizes.max_length), role="fixed")
@@ -137,7 +139,10 @@ class Full(Kind):
 @final
 @dataclasses.dataclass(frozen=True)
 class Growing(Kind):
-    """Starts with `initial` slots, or `max_length` if that is less. `kv.reserve` doubles them."""
+    """The kind of cache whose slots `kv.reserve` doubles as they fill.
+
+    It starts with `initial` slots, or `max_length` if that is less.
+    """
 
     initial: int = 128
 
@@ -151,7 +156,10 @@ class Growing(Kind):
 @final
 @dataclasses.dataclass(frozen=True)
 class Cross(Kind):
-    """An encoder's `max_length` keys: `attend` replaces them if given any, and else reads them."""
+    """The kind of cache that holds up to `max_length` of an encoder's keys.
+
+    `attend` replaces them if it is given any, and else reads them.
+    """
 
     def build(self, sizes: Sizes) -> FullLayer:
         return FullLayer(**row_fields(sizes, sizes.max_length), role="cross")

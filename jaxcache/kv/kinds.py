@@ -12,7 +12,10 @@ from jaxcache.kv.ring import Chunked, Sliding
 @final
 @dataclasses.dataclass(frozen=True)
 class Quantized(Kind):
-    """`kind`, with keys and values in 8 or 4 `bits`. None stands for the layer's usual kind."""
+    """A kind of cache that stores the keys and values of another `kind` in 8 or 4 `bits`.
+
+    None stands for the layer's usual kind.
+    """
 
     kind: Kind | None = None
     bits: int = 8
@@ -29,7 +32,10 @@ class Quantized(Kind):
 @final
 @dataclasses.dataclass(frozen=True)
 class Latent(Kind):
-    """`kind`, for `attend(..., latent=True)`: a value of `rank`, and a rotary key."""
+    """A kind of cache for MLA: another `kind`, holding a latent of `rank` and a rotary key.
+
+    It is for `attend(..., latent=True)`. None stands for the layer's usual kind.
+    """
 
     rank: int
     kind: Kind | None = None
@@ -43,7 +49,9 @@ class Latent(Kind):
 
 
 def kind_for(mask: masks.MaskLike, kind: Kind | None = None) -> Kind:
-    """`kind`, in which None becomes the smallest kind that holds what `mask` sees.
+    """The kind of cache for a layer: `kind`, in which None becomes one that suits `mask`.
+
+    That is a ring for a plain sliding or chunked mask, and `Full` for any other.
 
     >>> kind_for(masks.sliding(4), Quantized())
     Quantized(kind=Sliding(window=4, spare=0), bits=8)

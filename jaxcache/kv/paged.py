@@ -30,7 +30,10 @@ _ROWS_TOGETHER = 4
 @final
 @pytree
 class PagedLayer(AttentionLayer):
-    """Keys and values are `[kv_heads, pages, page_size, *]`, as JAX's paged kernels take them."""
+    """A layer of a `Paged` cache: a pool of pages, and a table of those that each row has.
+
+    Keys and values are `[kv_heads, pages, page_size, *]`, as JAX's paged kernels take them.
+    """
 
     table: jax.Array  # [batch, pages of a row], -1 where there is none yet
     shared_lengths: jax.Array  # [batch]: other rows read these positions too
@@ -181,7 +184,10 @@ class _Pages(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True)
 class Paged(Kind):
-    """A pool of `pages`, which `kv.reserve` hands out. With None, every row can be full at once."""
+    """The kind of cache whose rows share a pool of `pages`, which `kv.reserve` hands out.
+
+    With None, there are enough for every row to be full at once.
+    """
 
     page_size: int = 16
     pages: int | None = None

@@ -18,7 +18,7 @@ from jaxcache.kv.steps import Step
 @final
 @pytree
 class RingLayer(RowLayer):
-    """Position `p` lies in slot `p % capacity`."""
+    """A layer of a `Sliding` or `Chunked` cache: position `p` lies in slot `p % capacity`."""
 
     floors: jax.Array  # [batch]: the positions below this have been overwritten
     made_for: masks.Mask = dataclasses.field(metadata=STATIC)
@@ -88,7 +88,10 @@ def _ring(sizes: Sizes, slots: int, mask: masks.Mask) -> RingLayer:
 @final
 @dataclasses.dataclass(frozen=True)
 class Sliding(Kind):
-    """The last `window` keys, and `spare` more, so that `kv.crop` can take back as many tokens."""
+    """The kind of cache that keeps the last `window` keys, in a ring.
+
+    It keeps `spare` more, so that `kv.crop` can take back as many tokens.
+    """
 
     window: int
     spare: int = 0
@@ -104,7 +107,10 @@ class Sliding(Kind):
 @final
 @dataclasses.dataclass(frozen=True)
 class Chunked(Kind):
-    """The keys of the current chunk. With `spare`, `kv.crop` can reach back into the one before."""
+    """The kind of cache that keeps the keys of the current chunk of `size` positions, in a ring.
+
+    With `spare`, `kv.crop` can reach back into the chunk before.
+    """
 
     size: int
     spare: int = 0

@@ -20,6 +20,8 @@ from jaxcache.kv.steps import Step, step
 @final
 @pytree
 class StateLayer(Layer):
+    """A layer of a `Convolution` or `Recurrent` cache: its last few inputs or states."""
+
     history: jax.Array  # [batch, slots, ...], the latest last
     undoable: jax.Array  # [batch]: the tokens that can be taken back
     spare: int = dataclasses.field(metadata=STATIC)
@@ -61,7 +63,10 @@ def _empty(batch: int, slots: int, shape: Any, dtype: Any, spare: int) -> StateL
 @final
 @dataclasses.dataclass(frozen=True)
 class Convolution:
-    """For `convolve` with a window of `width`. `kv.crop` can take back `spare` tokens."""
+    """The cache for `convolve`, which keeps the last inputs of a window of `width`.
+
+    It keeps `spare` more, so that `kv.crop` can take back as many tokens.
+    """
 
     width: int
     spare: int = 0
@@ -75,7 +80,10 @@ class Convolution:
 @final
 @dataclasses.dataclass(frozen=True)
 class Recurrent:
-    """For `recur`. It keeps `spare` earlier states, so that `kv.crop` can take back as many."""
+    """The cache for `recur`, which keeps its state.
+
+    It keeps `spare` earlier ones, so that `kv.crop` can take back as many tokens.
+    """
 
     spare: int = 0
 

@@ -10,7 +10,10 @@ from jaxcache.kv.masks import first_of
 
 
 class Step(NamedTuple):
-    """Each is `[batch]`, unless it says otherwise. The last four are None without pages."""
+    """The positions of one step's tokens, and what follows from them. `kv.step` makes one.
+
+    Each field is `[batch]`, unless it says otherwise. The last four are None without pages.
+    """
 
     positions: jax.Array  # [batch, tokens], -1 for padding
     counts: jax.Array  # of real tokens: one to decode, more to prefill, none for an idle row
