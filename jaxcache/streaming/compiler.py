@@ -1,7 +1,6 @@
 """Tracing, placing, planning and compiling one function, once for each kind of arguments."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,7 +16,7 @@ from jaxcache.streaming import budgets, modules, traced_runner
 from jaxcache.streaming.arguments import Arguments, as_traced
 from jaxcache.streaming.executable import Executable, compile_stages, compile_whole
 from jaxcache.streaming.job import Job
-from jaxcache.streaming.placement import choose_tiers
+from jaxcache.streaming.placement import Placer
 from jaxcache.streaming.plan import BudgetError, Plan
 from jaxcache.streaming.planner import make_plan
 from jaxcache.streaming.read_ahead import ReadAhead
@@ -170,8 +169,7 @@ class Compiler:
             leaders[i] for argument in arguments.having(self.resident) for i in argument.leaves
         }
         arrays = (i for i in set(leaders) - pinned if hasattr(arguments.leaves[i], "shape"))
-        choose = functools.partial(
-            choose_tiers,
+        placer = Placer(
             self._job(arguments),
             device_budget=budget,
             host_budget=host_budget,
@@ -179,7 +177,7 @@ class Compiler:
             leaders=leaders,
             owners=[n for n, argument in enumerate(arguments) for _ in argument.leaves],
         )
-        tiers, reserve = choose(), 0
+        tiers, reserve = placer.choose_tiers(), 0
         # On an accelerator the compiler has the last word. The call will reuse this executable.
         while device.platform != "cpu" and any(map(holds_values, arguments.leaves)):
             try:
@@ -190,5 +188,5 @@ class Compiler:
                 reserve += max(error.minimum - error.budget, budget // 64)
                 if reserve > budget:
                     raise
-                tiers = choose(reserve=reserve)
+                tiers = placer.choose_tiers(reserve)
         return tiers

@@ -1,10 +1,12 @@
 """Choosing a tier for each argument."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from jaxcache.graph.graph import nbytes
 from jaxcache.memory.collection import without_collecting
@@ -15,6 +17,7 @@ from jaxcache.streaming.job import Job
 from jaxcache.streaming.plan import Plan
 from jaxcache.streaming.planner import (
     FINEST,
+    coarsest,
     grains,
     plan_at,
     plan_rewritten,
@@ -30,80 +33,80 @@ _HEADROOM_BYTES = 128 << 20
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-@without_collecting()
-def choose_tiers(
-    job: Job,
-    *,
-    device_budget: int,
-    host_budget: int,
-    movable: Collection[int],
-    leaders: Sequence[int],
-    owners: Sequence[int],
-    reserve: int = 0,
-) -> list[Tier]:
-    """A tier for each input, with as much on the device as fits, if possible beside a `reserve`.
+class _Option(NamedTuple):
+    """A way to run."""
 
-    Only `movable` inputs leave the device. Input `i` is the same array as input `leaders[i]`, and
-    belongs to argument number `owners[i]`.
-    """
-    placer = _Placer(job, device_budget, host_budget, movable, leaders, owners)
-    whole = placer.plain((), FINEST).device_bytes
-    if whole <= device_budget - reserve:
-        return placer.tiers_without(())
-    target = device_budget - reserve - min(device_budget // 64, _HEADROOM_BYTES)
-    emptied = placer.plain(movable, FINEST)
-    options = [placer.as_written(target)] if emptied.least_bytes <= device_budget else []
-    if not options or emptied.working_bytes * 8 > device_budget:
-        options += placer.rewritten(target)
-    if options:
-        # The function as it was written is simpler to compile, so it wins a close call.
-        away, _ = min(
-            options, key=lambda x: x[1].moved_bytes * (9 if x[1].schedule.is_strict else 8)
-        )
-        return placer.tiers_without(away)
-    if whole <= device_budget:
-        return placer.tiers_without(())
-    finest = plan_rewritten(job, placer.tiers_without(movable), FINEST, 0)
-    raise refusal(job, device_budget, min(whole, emptied.least_bytes, finest.least_bytes), 0)
+    away: list[int]  # the inputs that leave the device, in the order of their claim on the host
+    plan: Plan
+
+    def cost(self) -> int:
+        """The function as it was written is simpler to compile, so it wins a close call."""
+        return self.plan.moved_bytes * (9 if self.plan.schedule.is_strict else 8)
 
 
-class _Placer:
-    """Each way to run gives the inputs to send away, in the order of their claim on the host."""
+@dataclasses.dataclass(eq=False)
+class Placer:
+    """Spreads the inputs of a job over the tiers."""
 
-    def __init__(
-        self,
-        job: Job,
-        device_budget: int,
-        host_budget: int,
-        movable: Collection[int],
-        leaders: Sequence[int],
-        owners: Sequence[int],
-    ) -> None:
-        self._job, self._budget, self._host_budget = job, device_budget, host_budget
-        self._movable, self._leaders, self._owners = movable, leaders, owners
-        self._plan_once = functools.cache(functools.partial(plan_at, job))
+    job: Job
+    device_budget: int
+    host_budget: int
+    movable: Collection[int]  # the inputs that may leave the device
+    leaders: Sequence[int]  # for each input, the first that is the same array
+    owners: Sequence[int]  # for each input, the number of its argument
 
-    def tiers_without(self, away: Iterable[int]) -> list[Tier]:
+    def __post_init__(self) -> None:
+        self._plan_once = functools.cache(functools.partial(plan_at, self.job))
+
+    @without_collecting()
+    def choose_tiers(self, reserve: int = 0) -> list[Tier]:
+        """Each input's tier, with as much on the device as fits, if possible beside a `reserve`."""
+        try:
+            return self._choose(reserve)
+        finally:  # before the collector is back, and would search them all
+            self._plan_once.cache_clear()
+
+    def _choose(self, reserve: int) -> list[Tier]:
+        budget, whole = self.device_budget, self._plain((), FINEST).device_bytes
+        if whole <= budget - reserve:
+            return self._tiers_without(())
+        target = budget - reserve - min(budget // 64, _HEADROOM_BYTES)
+        emptied = self._plain(self.movable, FINEST)
+        options = [self._as_written(target)] if emptied.least_bytes <= budget else []
+        if not options or emptied.working_bytes * 8 > budget:
+            options += self._rewritten(target)
+        if options:
+            return self._tiers_without(min(options, key=_Option.cost).away)
+        if whole <= budget:
+            return self._tiers_without(())
+        finest = self._bare(self.movable, FINEST)
+        raise refusal(self.job, budget, min(whole, emptied.least_bytes, finest.least_bytes), 0)
+
+    def _tiers_without(self, away: Iterable[int]) -> list[Tier]:
         chosen: dict[int, Tier] = {}
-        room, sizes = self._host_budget, self._job.sizes
+        room, sizes = self.host_budget, self.job.sizes
         for i in away:
             chosen[i] = "host" if sizes[i] <= room else "disk"
             room -= sizes[i] * (chosen[i] == "host")
-        return [chosen.get(leader, "device") for leader in self._leaders]
+        return [chosen.get(leader, "device") for leader in self.leaders]
 
-    def plain(self, away: Iterable[int], grain: Grain) -> Plan:
-        return self._plan_once(tuple(self.tiers_without(away)), grain)
+    def _plain(self, away: Iterable[int], grain: Grain) -> Plan:
+        return self._plan_once(tuple(self._tiers_without(away)), grain)
 
-    def as_written(self, target: int) -> tuple[list[int], Plan]:
-        away, sizes = self._ranked(self.plain(self._movable, FINEST)), self._job.sizes
-        fitting = (g for g in grains(self._budget) if self.plain(away, g).device_bytes <= target)
-        grain = next(fitting, FINEST)
+    def _bare(self, away: Iterable[int], grain: Grain) -> Plan:
+        """The rewritten plan that evicts all it can."""
+        return plan_rewritten(self.job, self._tiers_without(away), grain)
+
+    def _as_written(self, target: int) -> _Option:
+        away, sizes = self._ranked(self._plain(self.movable, FINEST)), self.job.sizes
+        choices = grains(self.device_budget)
+        grain, _ = coarsest(functools.partial(self._plain, away), choices, target)
 
         def spare_bytes(rest: list[int]) -> int:
-            return target - self.plain(rest, grain).device_bytes
+            return target - self._plain(rest, grain).device_bytes
 
         def fits(rest: list[int]) -> bool:
-            return spare_bytes(rest) >= 0 and self.plain(rest, FINEST).least_bytes <= target
+            return spare_bytes(rest) >= 0 and self._plain(rest, FINEST).least_bytes <= target
 
         # Keep the longest run of the most worthy that fits, then fill the gap with smaller ones.
         totals = list(itertools.accumulate(sizes[i] for i in away[:-1]))
@@ -117,46 +120,75 @@ class _Placer:
         )
         unfilled = _left_over(away[kept:], sizes, spare_bytes(away[kept:]))
         rest = next((rest for rest in (unfilled, away[kept:]) if fits(rest)), away)
-        return rest, self.plain(rest, grain)
+        return _Option(rest, self._plain(rest, grain))
 
-    def rewritten(self, target: int) -> list[tuple[list[int], Plan]]:
+    def _rewritten(self, target: int) -> list[_Option]:
         """Nothing, if no rewritten plan fits."""
-        job = self._job
-
-        def plan(away: Iterable[int], grain: Grain) -> Plan:
-            return plan_rewritten(job, self.tiers_without(away), grain, 0)
-
-        for grain in rewritten_grains(job, self._budget):
-            if (emptied := plan(self._movable, grain)).device_bytes <= target:
-                break
-        else:
-            emptied = plan(self._movable, FINEST)
-            return [(self._ranked(emptied), emptied)] if emptied.least_bytes <= self._budget else []
-        if sum(job.sizes) < target and (resident := plan((), grain)).device_bytes <= target:
-            return [([], with_most_room(job, self.tiers_without(()), grain, resident, target))]
+        job, budget = self.job, self.device_budget
+        choices = rewritten_grains(job, budget)
+        grain, emptied = coarsest(functools.partial(self._bare, self.movable), choices, target)
+        if grain is FINEST:
+            fits = emptied.least_bytes <= budget
+            return [_Option(self._ranked(emptied), emptied)] if fits else []
+        if sum(job.sizes) < target and (resident := self._bare((), grain)).device_bytes <= target:
+            tiers = self._tiers_without(())
+            return [_Option([], with_most_room(job, tiers, grain, resident, target))]
 
         # Values that wait only briefly are not worth moving, so some room is kept for them.
-        room = min(self._budget // 16, target - emptied.device_bytes)
+        room = min(budget // 16, target - emptied.device_bytes)
         costs_of = list(job.sizes)
         for output, i in job.replaces.items():  # Undonated, new state lies beside the old.
             costs_of[i] *= 1 if i in job.donated or job.is_kept(output) else 2
         away, spare = self._ranked(emptied), target - emptied.device_bytes - room
-        best = away, emptied
+        best = _Option(away, emptied)
         # Less is in flight when more is resident, so the first guess may leave room.
         for _ in range(4):
             rest = _left_over(away, costs_of, spare)
-            if len(rest) == len(best[0]):
+            if len(rest) == len(best.away):
                 break
-            if (slack := target - (found := plan(rest, grain)).device_bytes) >= 0:
-                best = rest, found
-                if slack - room < self._budget // 32:
+            if (slack := target - (found := self._bare(rest, grain)).device_bytes) >= 0:
+                best = _Option(rest, found)
+                if slack - room < budget // 32:
                     break
             spare += slack - room if slack >= 0 else 2 * slack
         return [best]
 
     def _ranked(self, emptied: Plan) -> list[int]:
-        grain = next(grains(self._budget))
-        return _by_worth(self._job, emptied, self._movable, self._leaders, self._owners, grain)
+        """The movable inputs, starting with those that gain most from a faster tier."""
+        job, leaders, owners = self.job, self.leaders, self.owners
+        stage_bytes = grains(self.device_budget)[0].stage_bytes
+        fetched = costs.fetched_bytes(emptied.schedule)
+        traffic: Counter[int] = Counter()
+        argument_bytes: Counter[int] = Counter()
+        for i, var in enumerate(job.graph.inputs):
+            traffic[leaders[i]] += fetched[var]
+            argument_bytes[owners[i]] += job.sizes[i]
+        for output, i in job.replaces.items():
+            if not job.is_kept(output):
+                traffic[leaders[i]] += nbytes(job.graph.inputs[i])
+
+        # Equal arrays are numbered in order of use. Any run of the golden-ratio sequence is spread
+        # evenly, so resident and fetched layers alternate, and compute hides behind the transfers.
+        first_use = {var: step for step, var in enumerate(fetched)}
+        seen: Counter[int] = Counter()
+        spread = {}
+        for i in sorted(self.movable, key=lambda i: first_use.get(job.graph.inputs[i], 0)):
+            spread[i] = seen[job.sizes[i]] * _GOLDEN_RATIO % 1
+            seen[job.sizes[i]] += 1
+
+        def rank(i: int) -> tuple[float, ...]:
+            size = nbytes(job.graph.inputs[i])
+            return (
+                size > _SMALL_BYTES or size * 256 > argument_bytes.total(),
+                -round(traffic[i] / max(size, 1)),
+                # A batch, which the next call replaces, comes before the weights.
+                argument_bytes[owners[i]],
+                # One larger than a stage widens the window. Of the rest, few and large move best.
+                -size if size > stage_bytes else size,
+                spread[i],
+            )
+
+        return sorted(self.movable, key=rank)
 
 
 def _left_over(ranked: Iterable[int], sizes: Sequence[int], room: int) -> list[int]:
@@ -168,45 +200,3 @@ def _left_over(ranked: Iterable[int], sizes: Sequence[int], room: int) -> list[i
         else:
             left.append(i)
     return left
-
-
-def _by_worth(
-    job: Job,
-    emptied: Plan,
-    movable: Collection[int],
-    leaders: Sequence[int],
-    owners: Sequence[int],
-    grain: Grain,
-) -> list[int]:
-    """The movable inputs, starting with those that gain most from a faster tier."""
-    fetched = costs.fetched_bytes(emptied.schedule)
-    traffic: Counter[int] = Counter()
-    argument_bytes: Counter[int] = Counter()
-    for i, var in enumerate(job.graph.inputs):
-        traffic[leaders[i]] += fetched[var]
-        argument_bytes[owners[i]] += job.sizes[i]
-    for output, i in job.replaces.items():
-        if not job.is_kept(output):
-            traffic[leaders[i]] += nbytes(job.graph.inputs[i])
-
-    # Equal arrays are numbered in order of use. Any run of the golden-ratio sequence is spread
-    # evenly, so resident and fetched layers alternate, and compute hides behind the transfers.
-    first_use = {var: step for step, var in enumerate(fetched)}
-    seen: Counter[int] = Counter()
-    spread = {}
-    for i in sorted(movable, key=lambda i: first_use.get(job.graph.inputs[i], 0)):
-        spread[i] = seen[job.sizes[i]] * _GOLDEN_RATIO % 1
-        seen[job.sizes[i]] += 1
-
-    def rank(i: int) -> tuple[float, ...]:
-        size = nbytes(job.graph.inputs[i])
-        return (
-            size > _SMALL_BYTES or size * 256 > argument_bytes.total(),
-            -round(traffic[i] / max(size, 1)),
-            argument_bytes[owners[i]],  # a batch, which the next call replaces, before the weights
-            # Arrays larger than a stage widen the window. Of the rest, few and large move best.
-            -size if size > grain.stage_bytes else size,
-            spread[i],
-        )
-
-    return sorted(movable, key=rank)

@@ -4,8 +4,9 @@ If fetching the arguments in turn is enough, the function runs as it was written
 rewritten so that its own values can leave the device too: see `Job.rewritten` and `Evictions`.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from jax.extend.core import Var
 
@@ -30,19 +31,26 @@ _STAGE_LIMIT = 256 << 20
 @without_collecting()
 def make_plan(job: Job, tiers: Sequence[Tier], budget: int) -> Plan:
     """The coarsest plan that fits while fetching every stage ahead; failing that, the finest."""
-    plain = plan_at(job, tiers, FINEST)
+    as_written = functools.cache(functools.partial(plan_at, job, tiers))
+    plain = as_written(FINEST)
     if plain.least_bytes <= budget:
-        for grain in grains(budget) if plain.moved_bytes else ():
-            if (plan := plan_at(job, tiers, grain)).device_bytes <= budget:
-                return plan
-        return plain.narrowed(budget)
-    for grain in rewritten_grains(job, budget) if plain.resident_bytes < budget else ():
-        if (plan := plan_rewritten(job, tiers, grain, 0)).device_bytes <= budget:
-            return with_most_room(job, tiers, grain, plan, budget)
-    finest = plan_rewritten(job, tiers, FINEST, 0)
-    if finest.least_bytes <= budget:
-        return with_most_room(job, tiers, FINEST, finest, budget).narrowed(budget)
-    raise refusal(job, budget, min(plain.least_bytes, finest.least_bytes), plain.resident_bytes)
+        _, plan = coarsest(as_written, grains(budget) if plain.moved_bytes else (), budget)
+        return plan.narrowed(budget)
+    choices = rewritten_grains(job, budget) if plain.resident_bytes < budget else ()
+    grain, bare = coarsest(functools.partial(plan_rewritten, job, tiers), choices, budget)
+    if bare.least_bytes > budget:
+        raise refusal(job, budget, min(plain.least_bytes, bare.least_bytes), plain.resident_bytes)
+    return with_most_room(job, tiers, grain, bare, budget).narrowed(budget)
+
+
+def coarsest(
+    plan_for: Callable[[Grain], Plan], choices: Iterable[Grain], limit: int
+) -> tuple[Grain, Plan]:
+    """The first of `choices` whose plan is within `limit`, or else the finest grain."""
+    for grain in choices:
+        if (plan := plan_for(grain)).device_bytes <= limit:
+            return grain, plan
+    return FINEST, plan_for(FINEST)
 
 
 def refusal(job: Job, budget: int, minimum: int, resident_bytes: int) -> BudgetError:
@@ -59,11 +67,10 @@ def refusal(job: Job, budget: int, minimum: int, resident_bytes: int) -> BudgetE
     return BudgetError(budget, minimum)
 
 
-def grains(budget: int) -> Iterator[Grain]:
+def grains(budget: int) -> list[Grain]:
     """The grains worth trying before the finest, best first."""
     stage_bytes = min(budget // _STAGES_PER_BUDGET, _STAGE_LIMIT)
-    yield Grain(stage_bytes, budget // 2)
-    yield Grain(stage_bytes // 4, stage_bytes // 4)
+    return [Grain(stage_bytes, budget // 2), Grain(stage_bytes // 4, stage_bytes // 4)]
 
 
 def rewritten_grains(job: Job, budget: int) -> list[Grain]:
@@ -82,7 +89,7 @@ def plan_at(job: Job, tiers: Sequence[Tier], grain: Grain) -> Plan:
     return _plan(job, tiers, grain, job.graph, outputs, None)
 
 
-def plan_rewritten(job: Job, tiers: Sequence[Tier], grain: Grain, room: int) -> Plan:
+def plan_rewritten(job: Job, tiers: Sequence[Tier], grain: Grain, room: int = 0) -> Plan:
     """As `plan_at`, with `room` on the device for the values that wait for their next use."""
     evictions, assemblies = job.rewritten(max(grain.stage_bytes, job.finest_block))
     outputs = _outputs(job, tiers, assemblies)
