@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from jax.extend.core import Var
+
 from jaxcache.graph.graph import Graph, Node
 
 T = TypeVar("T")
@@ -41,3 +43,12 @@ def split_operands(node: Node, operands: Sequence[T]) -> Operands[T]:
     else:
         fixed, carried, _ = map(len, params["ft_in"].unpack())
     return Operands([items[:fixed]], items[fixed : fixed + carried], items[fixed + carried :])
+
+
+def body_operands(node: Node, operands: Sequence[T]) -> list[dict[Var, T]]:
+    """For each body, which of `operands` each of its inputs comes from."""
+    fixed, carried, stacked = split_operands(node, operands)
+    return [
+        dict(zip(body.inputs, (*own, *carried, *stacked), strict=True))
+        for body, own in zip(node.bodies, fixed, strict=True)
+    ]

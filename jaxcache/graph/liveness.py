@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import Var
 
 from jaxcache.graph import ops
+from jaxcache.graph.control import split_operands
 from jaxcache.graph.graph import Graph, Node, aval_of, nbytes, variables
 from jaxcache.graph.splits import gathered_bytes
 
@@ -59,8 +60,7 @@ def peak_bytes(graph: Graph, *, writable: Collection[Var] = (), free: Collection
 def _bytes_inside(node: Node, body: Graph) -> int:
     """What running `body` takes on top of the node's own outputs."""
     if node.op in ("scan", "while"):
-        rows = [var for var, whole in zip(body.inputs, node.inputs, strict=False)
-                if node.op == "scan" and aval_of(var).ndim < aval_of(whole).ndim]  # fmt: skip
+        rows = split_operands(node, body.inputs).stacked if node.op == "scan" else []
         own = peak_bytes(body, writable=body.inputs) + sum(map(nbytes, rows))
     else:
         own = peak_bytes(body, free=variables(body.outputs))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Var
 
-from jaxcache.graph.control import split_operands
+from jaxcache.graph.control import body_operands, split_operands
 from jaxcache.graph.graph import nbytes, variables
 from jaxcache.graph.liveness import device_bytes, peak_bytes
 from jaxcache.memory.stored import Tier
@@ -152,11 +152,9 @@ def fetched_bytes(schedule: Schedule) -> Counter[Var]:
         if not stage.bodies:
             continue
         node = stage.graph.nodes[0]
-        fixed, carried, stacked = split_operands(node, node.inputs)
         rounds = node.params.get("length", 1)
         inside: Counter[Var] = Counter()
-        for body, atoms in zip(stage.bodies, fixed, strict=True):
-            outer = dict(zip(body.inputs, (*atoms, *carried, *stacked), strict=True))
+        for body, outer in zip(stage.bodies, body_operands(node, node.inputs), strict=True):
             own: Counter[Var] = Counter()
             for var, size in fetched_bytes(body).items():
                 own[variables([outer[var]])[0]] += size * rounds

@@ -1,24 +1,25 @@
 """Cutting a graph into stages, by the bytes that they move."""
 
 import dataclasses
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 from jax.extend.core import Var
 
 from jaxcache.graph import ops
-from jaxcache.graph.control import is_control_flow, split_operands
-from jaxcache.graph.graph import Atom, Graph, Node, aval_of, copy_node, like, nbytes, variables
+from jaxcache.graph.control import body_operands, is_control_flow, split_operands
+from jaxcache.graph.graph import Atom, Graph, Node, copy_node, like, nbytes, variables
 from jaxcache.graph.order import delay_preparation
 from jaxcache.graph.patches import Patch, as_patch
 from jaxcache.graph.rows import as_row_read
 from jaxcache.graph.slicing import Assembly
 from jaxcache.memory.stored import Tier
-from jaxcache.streaming.drafts import Draft, Step, reads_by_stage
-from jaxcache.streaming.schedule import Fetch, Schedule, Stage, Store
+from jaxcache.streaming.drafts import Draft, Overwrites, Step, rows_at
+from jaxcache.streaming.linking import link
+from jaxcache.streaming.schedule import Fetch, Schedule, Store
 
 # A rewritten graph's `stage_bytes` is one block. A stage has room for a block of a weight and of
 # its two moments, and its products make no more than that.
@@ -74,7 +75,14 @@ def cut(
         else:
             cutter.add(node)
     results = [cutter.deliver(output, own) for output, own in wanted]
-    stages = _link(cutter, variables(results), lag=bool(rewriting and grain.stage_bytes))
+    stages = link(
+        cutter.drafts,
+        cutter.stores,
+        variables(results),
+        offloaded=cutter.offloaded,
+        spills=spills,
+        lag=bool(rewriting and grain.stage_bytes),
+    )
     return Schedule(
         graph.inputs, cutter.offloaded, graph.constants, stages, tuple(results), bool(rewriting)
     )
@@ -113,15 +121,14 @@ class _Cutter:
         self.offloaded = offloaded
         self.drafts = [Draft()]
         self.stores: dict[Var, list[Store]] = {}
-        self.spills = rewriting.spills if rewriting else {}
+        self._spills = rewriting.spills if rewriting else {}
         self._rewriting = rewriting
         self._stored, self._in_place = stored, in_place
         self._grain = grain
         self._maker: dict[Var, Draft] = {}
         self._delivered: set[Var] = set()
         self._patched: dict[Var, Var] = {}
-        self._reads: dict[Var, list[tuple[int, range | None]]] | None = None
-        for away, (source, tier) in self.spills.items():
+        for away, (source, tier) in self._spills.items():
             self.stores[source] = [Store(source, away, tier)]
 
     def add(self, node: Node) -> None:
@@ -164,10 +171,9 @@ class _Cutter:
             return atoms[0]
         if assembly is not None:
             blocks = [self._made(atom) for atom in atoms]
-            starts = assembly.starts
-            fits = into is not None and self._can_overwrite(into, blocks, starts)
-            target = into if into is not None and fits else like(assembly.whole)
-            for block, start in zip(blocks, starts, strict=True):
+            placed = list(zip(blocks, assembly.starts, strict=True))
+            target = self._in_place_of(into, placed) or like(assembly.whole)
+            for block, start in placed:
                 self.stores.setdefault(block, []).append(Store(block, target, tier, start))
             return target
         (atom,) = atoms
@@ -181,7 +187,7 @@ class _Cutter:
             return var
         stores = self.stores.setdefault(var := self._made(atom), [])
         # An output that is read again later is stored once for both.
-        spills = (s for s in stores if s.target in self.spills and s.target not in self._delivered)
+        spills = (s for s in stores if s.target in self._spills and s.target not in self._delivered)
         if (spill := next(spills, None)) is not None:
             stores[stores.index(spill)] = spill._replace(tier=tier)
             self._delivered.add(spill.target)
@@ -193,7 +199,7 @@ class _Cutter:
         assert self._rewriting is not None
         draft = self.drafts[-1]
         # A value cannot be fetched before it has left, and XLA would merge a repeat with its first.
-        earlier = [self.spills[var][0] for var in away if var in self.spills]
+        earlier = [self._spills[var][0] for var in away if var in self._spills]
         earlier += variables([self._rewriting.repeats.get(node)])
         if any(self._maker.get(var) is draft for var in earlier):
             return True
@@ -210,21 +216,19 @@ class _Cutter:
         products = draft.product_bytes + nbytes(node.outputs[0])
         return products > _BLOCKS_PER_STAGE * self._grain.stage_bytes
 
-    def _can_overwrite(self, base: Var, blocks: list[Var], starts: Sequence[int]) -> bool:
-        """Whether no row of `base` is read after the stage that makes its new value."""
-        if self._reads is None:
-            self._reads = reads_by_stage(self.drafts)
-            self._numbers = {draft: number for number, draft in enumerate(self.drafts)}
-        if base in self._delivered or not all(self._maker[b] in self._numbers for b in blocks):
-            return False
-        written = [-1] * aval_of(base).shape[0]
-        for block, start in zip(blocks, starts, strict=True):
-            count = aval_of(block).shape[0]
-            written[start : start + count] = [self._numbers[self._maker[block]]] * count
-        reads = self._reads.get(base, [])
-        if all(n <= min(written[rows.start : rows.stop] if rows else written) for n, rows in reads):
-            self._delivered.add(base)
-        return base in self._delivered
+    def _in_place_of(self, base: Var | None, blocks: list[tuple[Var, int]]) -> Var | None:
+        """Takes `base` as the target of these blocks and their first rows, if it is free."""
+        if base is None or base in self._delivered:
+            return None
+        writes = [(self._maker[block], rows_at(start, block)) for block, start in blocks]
+        if not self._overwrites.is_safe(base, writes):
+            return None
+        self._delivered.add(base)
+        return base
+
+    @functools.cached_property
+    def _overwrites(self) -> Overwrites:
+        return Overwrites(self.drafts)
 
     def _append(self, nodes: list[Node], fetches: list[Fetch]) -> None:
         leaving = sum([nbytes(v) for node in nodes for v in node.outputs if v in self._stored])
@@ -293,47 +297,9 @@ class _Cutter:
         fixed, _, stacked = split_operands(node, range(len(node.inputs)))
         handed_on = {*stacked, *(i for positions in fixed for i in positions)}
         inputs = [a if i in handed_on else self._on_device(a) for i, a in enumerate(node.inputs)]
-        fixed_atoms, carried, stacked_atoms = split_operands(node, inputs)
         bodies = []
-        for body, atoms in zip(node.bodies, fixed_atoms, strict=True):
-            pairs = zip(body.inputs, (*atoms, *carried, *stacked_atoms), strict=True)
-            away = [var for var, a in pairs if isinstance(a, Var) and a in self.offloaded]
+        for body, outer in zip(node.bodies, body_operands(node, inputs), strict=True):
+            away = [var for var, a in outer.items() if isinstance(a, Var) and a in self.offloaded]
             bodies.append(cut(delay_preparation(body), away, self._grain))
         self._open([Step([dataclasses.replace(node, inputs=tuple(inputs))], [])], tuple(bodies))
         self._open([])
-
-
-def _link(cutter: _Cutter, outputs: list[Var], lag: bool) -> tuple[Stage, ...]:
-    """Works out, from the end, what each stage takes, hands on, and is the last to need."""
-    drafts = [draft for draft in cutter.drafts if draft.steps]
-    nodes_of = [tuple(node for step in draft.steps for node in step.nodes) for draft in drafts]
-    stores_of: list[list[Store]] = [[] for _ in drafts]
-    for k, nodes in enumerate(nodes_of):
-        for store in (s for node in nodes for v in node.outputs for s in cutter.stores.get(v, ())):
-            later = drafts[k + 1 : k + 3]
-            is_urgent = store.start is None and any(
-                draft.bodies
-                or any(fetch.source is store.target for fetch in draft.fetches.values())
-                for draft in later
-            )
-            waits = lag and store.tier != "device" and later and not (is_urgent or later[0].bodies)
-            stores_of[k + bool(waits)].append(store)
-
-    needed, stages = set(outputs), []
-    for draft, nodes, stores in reversed(list(zip(drafts, nodes_of, stores_of, strict=True))):
-        made = dict.fromkeys([var for node in nodes for var in node.outputs])
-        read = dict.fromkeys([var for node in nodes for var in node.reads])
-        operands = [var for var in read if var not in made and var not in draft.fetches]
-        if cutter.offloaded and any(isinstance(v.aval, jax.ref.AbstractRef) for v in operands):
-            raise TypeError("a jax.Ref cannot be used across stages: pass and return its value")
-        results = [var for var in made if var in needed or var in cutter.stores or draft.bodies]
-        fetches = tuple(draft.fetches.values())
-        moved = [var for fetch in fetches for var in variables((fetch.source, fetch.start))]
-        used = dict.fromkeys((*operands, *moved, *results, *(store.source for store in stores)))
-        dead = [
-            v for v in used if v not in needed and (v in cutter.spills or v not in cutter.offloaded)
-        ]
-        graph = Graph((*operands, *draft.fetches), nodes, tuple(results))
-        stages.append(Stage(graph, fetches, tuple(stores), tuple(dead), draft.bodies))
-        needed.update(used)
-    return tuple(reversed(stages))

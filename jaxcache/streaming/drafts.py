@@ -61,13 +61,33 @@ def _takes(held: int, size: int, limit: int, largest: int) -> bool:
     return not size or held + size <= max(limit, max(size, largest) * 17 // 16)
 
 
-def reads_by_stage(drafts: list[Draft]) -> dict[Var, list[tuple[int, range | None]]]:
+class Overwrites:
+    """Which arrays can take their new rows in place, going by the drafts as they are now."""
+
+    def __init__(self, drafts: list[Draft]) -> None:
+        self._numbers = {draft: number for number, draft in enumerate(drafts)}
+        self._reads = _reads_by_stage(drafts)
+
+    def is_safe(self, base: Var, writes: list[tuple[Draft, range]]) -> bool:
+        """Whether no row of `base` is read after the stage that makes its new value."""
+        written = [-1] * aval_of(base).shape[0]
+        for draft, own in writes:
+            if draft not in self._numbers:
+                return False
+            written[own.start : own.stop] = [self._numbers[draft]] * len(own)
+        return all(
+            number <= min(written[rows.start : rows.stop] if rows else written)
+            for number, rows in self._reads.get(base, [])
+        )
+
+
+def _reads_by_stage(drafts: list[Draft]) -> dict[Var, list[tuple[int, range | None]]]:
     """For each variable, the stages that read it and, where that is known, which rows."""
     reads: defaultdict[Var, list[tuple[int, range | None]]] = defaultdict(list)
     for number, draft in enumerate(drafts):
         for source, target, start in draft.fetches.values():
             is_known = isinstance(start, int) and 0 <= start < aval_of(source).shape[0]
-            reads[source].append((number, _rows_at(start, target) if is_known else None))
+            reads[source].append((number, rows_at(start, target) if is_known else None))
         for node in (node for step in draft.steps for node in step.nodes):
             rows = None
             if node.op == "slice" and node.params["start_indices"]:
@@ -77,5 +97,5 @@ def reads_by_stage(drafts: list[Draft]) -> dict[Var, list[tuple[int, range | Non
     return reads
 
 
-def _rows_at(start: Any, block: Var) -> range:
+def rows_at(start: Any, block: Var) -> range:
     return range(start, start + aval_of(block).shape[0])
