@@ -48,14 +48,14 @@ def as_patch(update: Node) -> Patch | None:
 
     def cut_out(result: jax.Array, *indices: jax.Array) -> tuple[jax.Array, jax.Array]:
         last = jnp.stack([jnp.int32(a - b) for a, b in zip(shape, window, strict=True)])
-        corners = jnp.clip(find(*map(_as_int32, indices)), 0, last)
+        corners = jnp.clip(find(*map(as_int32, indices)), 0, last)
         return jax.vmap(lambda corner: lax.dynamic_slice(result, corner, window))(corners), corners
 
     nodes, outputs = splice(cut_out, result, *indices)
     return Patch(nodes, *variables(outputs))
 
 
-def _as_int32(index: jax.Array) -> jax.Array:
+def as_int32(index: jax.Array) -> jax.Array:
     """Clamped first, or a wide index would wrap as it narrows."""
     return jnp.clip(index, 0, min(jnp.iinfo(index.dtype).max, 2**31 - 1)).astype(jnp.int32)
 

@@ -1,6 +1,7 @@
 """Moving lists of arrays, of any framework, between the device, the host and the disk."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +15,15 @@ from jaxcache.memory.regions import first_aliases, is_strided, view_of
 from jaxcache.memory.snapshots import Restoration, snapshot
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import UNNAMED, Origin, Stored, Tier, is_split
-from jaxcache.memory.tiers import default_sharding, in_tier, target_sharding, tier_of
+from jaxcache.memory.tiers import (
+    TIERS,
+    default_sharding,
+    in_tier,
+    target_sharding,
+    tier_of,
+    traced_in,
+)
 from jaxcache.memory.transfers import load, local_part, put, transfer
-
-_SPACES = {"host": jax.memory.Space.Host, "device": jax.memory.Space.Device}
 
 Step = Callable[[list[Any]], Sequence[Any]]
 
@@ -136,14 +142,11 @@ def move(
         shardings = [target_sharding(array, wanted[id(array)], default) for array in part]
         return load(list(map(view_of, part)), shardings, on_moved)
 
-    def within(tier: Tier) -> Step:
-        def step(part: list[Any]) -> list[Any]:
-            on_moved(sum(array.size * array.dtype.itemsize for array in part))
-            return transfer(part, tier, default)
+    def from_jax(tier: Tier, part: list[Any]) -> list[Any]:
+        on_moved(sum(array.size * array.dtype.itemsize for array in part))
+        return transfer(part, tier, default)
 
-        return step
-
-    steps = {"host": within("host"), "device": within("device")}
+    transfers = {tier: functools.partial(from_jax, tier) for tier in TIERS}
 
     def route(array: Any) -> Step:
         if lies_in(array, tier := wanted[id(array)]):
@@ -152,7 +155,7 @@ def move(
             return _put_traced[tier]
         if tier == "disk":
             return to_disk
-        return steps[tier] if isinstance(array, jax.Array) else from_outside
+        return transfers[tier] if isinstance(array, jax.Array) else from_outside
 
     moved.update(zip(list(moved), by_route(list(moved.values()), route), strict=True))
     return [moved[id(array)] for array in arrays]
@@ -231,9 +234,7 @@ def _restore(arrays: list[Stored]) -> list[Any]:
 
 
 def _putting(tier: Tier) -> Step:
-    return lambda part: [
-        x if tier_of(x) == tier else jax.device_put(x, _SPACES[tier]) for x in part
-    ]
+    return lambda part: [traced_in(array, tier) for array in part]
 
 
 def _loading(tier: Tier) -> Step:

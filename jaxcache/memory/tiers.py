@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 from jaxcache.memory.stored import Stored, Tier
 
 TIERS: tuple[Tier, ...] = ("device", "host", "disk")
+_SPACES = {"host": jax.memory.Space.Host, "device": jax.memory.Space.Device}
 
 
 def tier_of(array: Any) -> Tier:
@@ -24,6 +25,11 @@ def tier_of(array: Any) -> Tier:
         return "host" if jax.typeof(array).memory_space == jax.memory.Space.Host else "device"
     # Outside jit the sharding is to be believed: the type says "device" for host PRNG keys.
     return "host" if is_host(array.sharding) else "device"
+
+
+def traced_in(array: Any, tier: Tier) -> Any:
+    """A traced `array` in `tier`. It is put there unless its type says that it is."""
+    return array if tier_of(array) == tier else jax.device_put(array, _SPACES[tier])
 
 
 def is_host(sharding: Any) -> bool:

@@ -19,7 +19,7 @@ from jaxcache.memory.stored import Stored
 from jaxcache.memory.threads import reader_pool, with_current_settings
 from jaxcache.memory.tiers import in_tier
 from jaxcache.memory.transfers import adopt
-from jaxcache.streaming.runner import Request, bring
+from jaxcache.streaming.host_slices import Request, bring
 
 _bring = jax.jit(bring, static_argnums=1)
 

@@ -1,23 +1,19 @@
 """The walk through a schedule that both runners share: what is fetched when, and control flow."""
 
 import abc
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Var
 
 from jaxcache.graph.control import split_operands
 from jaxcache.graph.graph import aval_of, look_up, variables
 from jaxcache.streaming.costs import Window
+from jaxcache.streaming.host_slices import Request, write_blocks
 from jaxcache.streaming.schedule import Schedule, Stage, Store
 
 Values = dict[Var, Any]
-
-_UNROLLED_BLOCKS = 4
 
 
 class Row(NamedTuple):
@@ -25,14 +21,6 @@ class Row(NamedTuple):
 
     array: Any
     indices: tuple[Any, ...]
-
-
-class Request(NamedTuple):
-    """A `Fetch` with its values filled in."""
-
-    array: Any
-    indices: tuple[Any, ...]
-    start: Any
 
 
 class Runner(abc.ABC):
@@ -151,15 +139,12 @@ class Runner(abc.ABC):
         if node.op == "scan":
             return self._scan(stage, fixed[0], carried, stacked)
 
-        def body(number: int) -> Callable[..., list[Any]]:
-            schedule = stage.bodies[number]
-            return lambda carry=(): self.run_once(schedule, [*fixed[number], *carry], in_loop=True)[
-                0
-            ]
+        def body(number: int, carry: Sequence[Any] = ()) -> list[Any]:
+            return self.run_once(stage.bodies[number], [*fixed[number], *carry], in_loop=True)[0]
 
         if node.op == "while":
-            return self.while_loop(lambda carry: body(0)(carry)[0], body(1), carried)
-        return self.switch(operands[0], [body(number) for number in range(len(stage.bodies))])
+            return self.while_loop(lambda carry: body(0, carry)[0], partial(body, 1), carried)
+        return self.switch(operands[0], [partial(body, i) for i in range(len(stage.bodies))])
 
     def _scan(self, stage: Stage, fixed: list[Any], carried: list[Any], stacked: list[Any]) -> Any:
         (node,), (body,) = stage.graph.nodes, stage.bodies
@@ -188,54 +173,6 @@ class Runner(abc.ABC):
             ahead, carried = self.start(body.stages[0], requests, carried)
         (carried, _), collected = self.scan(step, (carried, ahead), on_device, stage)
         return [*carried, *collected]
-
-
-def bring(request: Request, shape: tuple[int, ...]) -> jax.Array:
-    """The part of a host array that `request` names, on the device. For use under jit."""
-    array, indices, start = request
-
-    def block(start: Any, shape: tuple[int, ...]) -> jax.Array:
-        if not isinstance(start, int):  # clamped first, or a wide index would wrap as it narrows
-            start = jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, jnp.iinfo(jnp.int32).max))
-        starts = [lax.convert_element_type(i, jnp.int32) for i in (*indices, start)]
-        starts = (starts + [jnp.int32(0)] * array.ndim)[: array.ndim]
-        sizes = (1,) * len(indices) + shape
-        part = lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
-        return jax.device_put(part, jax.memory.Space.Device).reshape(shape)
-
-    if start is None and not indices:
-        return jax.device_put(array, jax.memory.Space.Device)
-    if start is None or jnp.ndim(start) == 0:
-        return block(0 if start is None else start, shape)
-    # XLA cannot gather from the host, but it can copy one slice at a time.
-    return lax.map(lambda row: block(row, (1, *shape[1:]))[0], start.reshape(-1))
-
-
-def write_rows(target: Any, rows: Any, start: Any) -> Any:
-    starts = [jnp.int32(start), *[jnp.int32(0)] * (target.ndim - 1)]
-    return lax.dynamic_update_slice(target, rows, starts, allow_negative_indices=False)
-
-
-def write_blocks(target: Any, blocks: jax.Array, corners: jax.Array) -> Any:
-    """Writes a `Patch` into a host array. XLA cannot scatter there, but it can copy one slice."""
-
-    def write(i: Any, target: Any) -> Any:
-        block = jax.device_put(blocks[i], jax.memory.Space.Host)
-        return lax.dynamic_update_slice(
-            target, block, list(corners[i]), allow_negative_indices=False
-        )
-
-    target = on_host(target)
-    # A loop would have to end before the next stage's copies could start.
-    if len(blocks) <= _UNROLLED_BLOCKS:
-        return functools.reduce(lambda target, i: write(i, target), range(len(blocks)), target)
-    return lax.fori_loop(0, len(blocks), write, target)
-
-
-def on_host(array: Any) -> Any:
-    """The type of an abstract host argument says that it is on the device."""
-    is_there = jax.typeof(array).memory_space == jax.memory.Space.Host
-    return array if is_there else jax.device_put(array, jax.memory.Space.Host)
 
 
 def shapes(stage: Stage) -> list[tuple[int, ...]]:

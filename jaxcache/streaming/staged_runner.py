@@ -19,9 +19,10 @@ from jaxcache.memory.moves import move
 from jaxcache.memory.spill import Directory
 from jaxcache.memory.stored import Stored
 from jaxcache.memory.transfers import as_jax_reads_it
+from jaxcache.streaming.host_slices import Request, write_rows
 from jaxcache.streaming.plan import Plan
 from jaxcache.streaming.read_ahead import ReadAhead
-from jaxcache.streaming.runner import Request, Runner, shapes, write_rows
+from jaxcache.streaming.runner import Runner, shapes
 from jaxcache.streaming.schedule import Schedule, Stage, Store
 
 

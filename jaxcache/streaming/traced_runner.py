@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxcache.graph.graph import aval_of
-from jaxcache.streaming.runner import Request, Runner, bring, on_host, shapes, write_rows
+from jaxcache.memory.tiers import traced_in
+from jaxcache.streaming.host_slices import Request, bring, write_rows
+from jaxcache.streaming.runner import Runner, shapes
 from jaxcache.streaming.schedule import Stage, Store
 
 
@@ -41,7 +43,7 @@ class TracedRunner(Runner):
         if target is None:
             aval = aval_of(store.target)
             target = lax.empty(aval.shape, aval.dtype)
-        target = target if store.tier == "device" else on_host(target)
+        target = target if store.tier == "device" else traced_in(target, "host")
         if reading:  # Otherwise XLA copies the whole array, so that the read cannot see the write.
             array, _ = lax.optimization_barrier((array, reading))
         return write_rows(target, jax.device_put(array, space), store.start)
