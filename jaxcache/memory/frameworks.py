@@ -29,7 +29,7 @@ class Window(NamedTuple):
 
 
 class Framework(Protocol):
-    """How to read and make one library's arrays, which are strided views of bytes."""
+    """The protocol for reading and making one library's arrays: strided views of bytes."""
 
     array_type: type
 

@@ -88,6 +88,7 @@ class Stages(Holder):
 
     @classmethod
     def of(cls, cargo: Cargo) -> Self:
+        """Stages of something other than nested values."""
         stages = cls.__new__(cls)
         stages._start(cargo)
         return stages

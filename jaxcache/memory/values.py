@@ -21,7 +21,7 @@ Parking = Literal["host", "disk"]
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Packed(Holder):
-    """What `pack` returns, and `onload` undoes."""
+    """A value, offloaded in shared buffers. `pack` makes one; `onload` undoes it."""
 
     structure: Structure
     bundles: list[Bundle]
@@ -59,7 +59,9 @@ def offload(value: Any, to: Parking = "host", *, directory: Directory = None) ->
 
 
 def pack(value: Any, to: Parking = "host", *, directory: Directory = None) -> Packed:
-    """As `offload`, but into aligned buffers that each return in one transfer.
+    """A snapshot of `value` in aligned buffers that each return in one transfer.
+
+    The arguments are those of `offload`.
 
     >>> import jax.numpy as jnp
     >>> onload(pack({"a": jnp.arange(2), "b": [jnp.arange(3)]}))

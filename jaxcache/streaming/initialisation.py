@@ -31,10 +31,12 @@ def init(
 
     Args:
         fn: Any function that `stream` takes. `args` may lie in any tier.
+        to: The tier for the result.
         device_memory: By default, a sixteenth of the result besides the arguments that are there,
             or the least that will do.
         out_shardings: As in `jax.jit`. By default, an array whose path ends with a sharded
             argument's, and that has its shape, is sharded as that one is.
+        directory: Where spill files go.
 
     >>> import jax.numpy as jnp, jaxcache as jc, optax
     >>> state = jc.init(optax.adam(1e-3).init, {"w": jnp.ones((512, 512))}, to="disk")

@@ -11,7 +11,7 @@ from jaxcache.streaming.schedule import Schedule, Stage
 
 
 class BudgetError(ValueError):
-    """A call cannot be run in the device memory given. `minimum` is the least that will do."""
+    """The error for a call that exceeds its device `budget`. `minimum` is the least it needs."""
 
     def __init__(self, budget: int, minimum: int, advice: str = "") -> None:
         super().__init__(budget, minimum, advice)

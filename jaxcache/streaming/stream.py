@@ -46,9 +46,10 @@ def stream(
     Args:
         fn: Any function that `jax.jit` or `nnx.jit` takes.
         device_memory: Bounds all that a call holds on one device. By default, what is free.
-        host_memory: Bounds what `place` puts on the host. By default, most of the free RAM.
+        host_memory: Bounds what `place` puts on the host, and the function's own values that wait
+            there. By default, `place` takes most of the free RAM.
         resident_argnums: Arguments that `place` must keep on the device.
-        directory: Where `place` spills what fits in neither budget.
+        directory: Where the spill files go, for what fits in neither budget.
 
     The other arguments are those of `jax.jit`.
 
@@ -84,7 +85,10 @@ def stream(
 
 
 class Stream:
-    """What `stream` returns. Every method takes the function's own arguments."""
+    """A function that runs within a memory budget, as `stream` returns it.
+
+    Every method but `compiler_options` takes the function's own arguments.
+    """
 
     def __init__(self, compiler: Compiler, static: Role) -> None:
         functools.update_wrapper(self, compiler.fn, updated=())
@@ -165,6 +169,7 @@ class Stream:
         ).trace(*args, **kwargs)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program of `trace`, lowered."""
         return self.trace(*args, **kwargs).lower()
 
     def compiler_options(self, platform: str) -> dict[str, Any]:
