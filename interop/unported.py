@@ -33,6 +33,16 @@ def model_factory(
     return Factory(model.build, model.load)
 
 
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes it as `{"__float__": "Infinity"}`."""
+    if isinstance(value, list):
+        return list(map(_with_floats, value))
+    if not isinstance(value, dict):
+        return value
+    is_float = value.keys() == {"__float__"}
+    return float(value["__float__"]) if is_float else {k: _with_floats(x) for k, x in value.items()}
+
+
 class _Unported:
     def __init__(self, source: Source, dtype: Any) -> None:
         self._source, self._config = source, source.json("config.json")
@@ -45,7 +55,12 @@ class _Unported:
     def _model(self) -> Any:
         # A named implementation can be a repository of kernels, whose code would be run.
         settings = {k: x for k, x in self._config.items() if "_implementation" not in k}
-        config = transformers.AutoConfig.for_model(**settings)
+        try:
+            config = transformers.AutoConfig.for_model(**_with_floats(settings))
+        except Exception as error:  # Its validators raise classes of their own.
+            raise ValueError(
+                f"transformers refuses the config of {self._source}: {error}"
+            ) from error
         options = {"attn_implementation": "eager", "dtype": getattr(torch, self._dtype.name)}
         with torch.device("meta"):
             build = transformers.AutoModelForCausalLM.from_config

@@ -67,7 +67,7 @@ def _streamed(
     fn: Callable[..., Any], weights: Collection[Any], budget: Size | None
 ) -> Callable[..., Any]:
     options = _QUICKLY if jax.default_backend() == "cpu" else None
-    within = functools.cache(functools.partial(stream, fn, compiler_options=options))
+    within = functools.lru_cache(1)(functools.partial(stream, fn, compiler_options=options))
     resident = [shard_bytes(x) for x in weights if tier_of(x) == "device"]
     if budget is not None or len(resident) == len(weights):
         return within(budget)
@@ -79,7 +79,7 @@ def _streamed(
             try:
                 return within(least)(*args, **kwargs)
             except BudgetError as error:
-                least = max(error.minimum, least + least // 8)
+                least = max(error.minimum, least + least // 64)
 
     return run
 

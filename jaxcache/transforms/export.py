@@ -52,12 +52,13 @@ def export(module: Module) -> tuple[Module, Info]:
     sizes = Sizes(2, _prime(itertools.count(5), own))
     try:
         short = _capture(module, sizes)
-    except Exception as error:
-        error.add_note(
-            f"The model was called on its params, then tokens and positions of {tuple(sizes)}. It "
-            "must take any number of rows and of tokens"
-        )
+    except DeployError:
         raise
+    except Exception as error:
+        raise DeployError(
+            "the model must take params, and tokens and positions of any [batch, length], but for "
+            f"{list(sizes)} it raises {type(error).__name__}: {error}"
+        ) from error
     _refuse_python_loops(short)
     capture, max_length = _longest(module, short, own.union(*map(sizes_in, short.all_graphs())))
     _check_host(capture.host, capture.sizes)

@@ -9,6 +9,7 @@ import transformers
 
 import interop
 import jaxcache as jc
+from interop import unported
 from tests import llamas
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -75,6 +76,16 @@ def test_the_command_runs_gpt2():
     ids = transformers.AutoTokenizer.from_pretrained(name).encode(prompt)
     wanted = llamas.greedy(transformers.AutoModelForCausalLM.from_pretrained(name), ids, 12)
     assert json.loads(printed)["token_ids"] == wanted
+
+
+def test_a_config_is_read_as_transformers_wrote_it(tmp_path):
+    config = transformers.Mamba2Config(time_step_limit=(0.0, float("inf")))
+    config.save_pretrained(tmp_path)
+    written = json.loads((tmp_path / "config.json").read_text())
+    assert unported._with_floats(written)["time_step_limit"] == list(config.time_step_limit)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": "two"}))
+    with pytest.raises(ValueError, match="n_layer"):
+        interop.load_model(tmp_path)
 
 
 def test_a_bias_is_refused_with_transformers_line(tmp_path):

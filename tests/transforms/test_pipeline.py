@@ -161,6 +161,11 @@ def test_with_neither_a_model_nor_a_factory():
         deploy()
 
 
+def test_a_function_that_takes_no_positions_is_told_so():
+    with pytest.raises(jc.transforms.DeployError, match="must take params, and tokens and pos"):
+        deploy(lambda table, tokens: table[tokens], TABLE)
+
+
 def test_the_check_keeps_within_a_short_max_length():
     assert deploy(apply, TABLE, max_length=3).report["check"].info.num_matches == 6
 
