@@ -21,7 +21,7 @@ from interop.source import INDEX_SUFFIX, Source, SourceName
 from interop.ties import is_head, known_ties
 from jaxcache.memory.progress import bytes_bar
 from jaxcache.memory.sizes import Size, parse_size
-from jaxcache.memory.staging import exchange, staging_folder
+from jaxcache.memory.staging import exchange, recover, staging_folder
 from jaxcache.memory.stored import Origin, Stored
 
 _SINGLE = "model.safetensors"
@@ -67,6 +67,7 @@ def write_checkpoint(
 
     if target.is_file() or target.suffix in SUFFIXES:
         raise NotADirectoryError(f"{path} names a file: give a folder, or a .safetensors name")
+    recover(target / _SINGLE)
     exists = target.exists()
     old = [file for file in target.iterdir() if _OWN_FILES.fullmatch(file.name)] if exists else []
     _check_free(old, overwrite)

@@ -18,6 +18,7 @@ from jaxcache.kv.sources import Rows, Source
 _HIDDEN = -1e30
 
 _CPU_BLOCK = 256
+_CPU_ROWS = 384
 _FEW_ROWS = 8
 _ACCELERATOR_SCORES = 1 << 19  # per row and head, in one block
 # A GPU waits for its host at each round of a loop whose length is data, for about as long as it
@@ -78,7 +79,8 @@ def _attend(attention: Attention, sources: tuple[Source, ...], *, skips: bool) -
     rows = attention.q.reshape(batch, tokens, kv_heads, group, dim).transpose(0, 2, 3, 1, 4)
     rows = rows.reshape(batch, kv_heads, group * tokens, dim)
     positions = jnp.tile(attention.positions, (1, group))
-    sweep = functools.partial(_Sweep, attention, rows, positions, value_dim, skips)
+    sequences = None if attention.sequences is None else jnp.tile(attention.sequences, (1, group))
+    sweep = functools.partial(_Sweep, attention, rows, positions, sequences, value_dim, skips)
     out = lax.platform_dependent(
         cpu=lambda: sweep(is_on_cpu=True).over(sources),
         default=lambda: sweep(is_on_cpu=False).over(sources),
@@ -94,6 +96,7 @@ class _Sweep:
     attention: Attention
     rows: jax.Array  # the queries, as [batch, kv_heads, group * tokens, dim]
     positions: jax.Array  # [batch, group * tokens]
+    sequences: jax.Array | None  # likewise
     value_dim: int
     skips: bool  # the blocks outside a source's bounds
     is_on_cpu: bool
@@ -114,7 +117,27 @@ class _Sweep:
     def wide(self) -> Any:
         return jnp.promote_types(self.rows.dtype, jnp.float32)
 
+    @property
+    def is_in_parts(self) -> bool:
+        """A part of the queries keeps its scores in the CPU's cache, and skips hidden blocks."""
+        return self.is_on_cpu and isinstance(self.tokens, int) and self.tokens > 2 * _CPU_BLOCK
+
     def over(self, sources: tuple[Source, ...]) -> jax.Array:
+        if not self.is_in_parts:
+            return self._over(sources)
+        count = -(-self.rows.shape[2] // _CPU_ROWS)
+
+        def split(x: jax.Array, axis: int = 1, fill: int = -1) -> jax.Array:
+            widths = [(0, -size % count * (i == axis)) for i, size in enumerate(x.shape)]
+            shape = *x.shape[:axis], count, -1, *x.shape[axis + 1 :]
+            return jnp.moveaxis(jnp.pad(x, widths, constant_values=fill).reshape(shape), axis, 0)
+
+        parts = jax.tree.map(split, {"positions": self.positions, "sequences": self.sequences})
+        parts["rows"] = split(self.rows, axis=2, fill=0)
+        out = lax.map(lambda part: dataclasses.replace(self, **part)._over(sources), parts)
+        return lax.collapse(jnp.moveaxis(out, 0, 2), 2, 4)[:, :, : self.rows.shape[2]]
+
+    def _over(self, sources: tuple[Source, ...]) -> jax.Array:
         batch, kv_heads, rows, dim = self.rows.shape
         slot_bytes = batch * kv_heads * (dim + self.value_dim) * self.attention.codec.dtype.itemsize
         column = jnp.zeros((batch, kv_heads, rows, 1), self.wide)
@@ -126,7 +149,9 @@ class _Sweep:
                 source, size = source.padded(_CPU_BLOCK), _CPU_BLOCK  # type: ignore[attr-defined]
             else:
                 size = _block_size(source, self.tokens, slot_bytes, self.is_on_cpu)
-            add = functools.partial(self._add_block, source, size)
+            add = functools.partial(
+                self._add_if_seen if self.is_in_parts else self._add_block, source, size
+            )
             start, stop = source.bounds if self.skips and source.bounds else (0, source.slots)
             if size == source.slots:
                 sums = add(0, sums)
@@ -134,6 +159,10 @@ class _Sweep:
                 forgetful = jax.checkpoint(add, prevent_cse=False)
                 sums = lax.fori_loop(start // size, -(-stop // size), forgetful, sums)
         return sums.value / jnp.where(sums.weight == 0, 1, sums.weight)
+
+    def _add_if_seen(self, source: Source, size: int, number: Any, sums: _Sums) -> _Sums:
+        is_seen = self._is_seen(source, size, number, source.block(number, size)[2]).any()
+        return lax.cond(is_seen, lambda: self._add_block(source, size, number, sums), lambda: sums)
 
     def _add_block(self, source: Source, size: int, number: Any, sums: _Sums) -> _Sums:
         k, v, held = self._read(source, size, number)
@@ -170,10 +199,10 @@ class _Sweep:
 
     def _is_seen(self, source: Source, size: int, number: Any, held: jax.Array) -> jax.Array:
         is_seen = visible(self.attention.mask, self.positions, held)
-        if (sequences := self.attention.sequences) is not None:
+        if self.sequences is not None and (of_tokens := self.attention.sequences) is not None:
             spare = (0, 0), (0, source.slots - self.tokens)
-            of_keys = Rows((), (), jnp.pad(sequences, spare)).block(number, size)[2]
-            is_seen &= jnp.tile(sequences, (1, self.group))[:, :, None] == of_keys[:, None]
+            of_keys = Rows((), (), jnp.pad(of_tokens, spare)).block(number, size)[2]
+            is_seen &= self.sequences[:, :, None] == of_keys[:, None]
         return is_seen
 
     def _times(self, x: jax.Array, y: jax.Array, *, transposed: bool) -> jax.Array:

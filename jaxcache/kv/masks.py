@@ -15,6 +15,20 @@ import jax.numpy as jnp
 
 from jaxcache.kv.layer import pytree
 
+__all__ = [
+    "Mask",
+    "bidirectional",
+    "causal",
+    "chunked",
+    "dense",
+    "mask_sizes",
+    "packed",
+    "padding",
+    "positions_of",
+    "prefix",
+    "sliding",
+]
+
 MaskLike = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -146,6 +160,8 @@ def _static(kind: Any) -> Any:
 
 @_static
 class _Bidirectional(Mask):
+    """A query sees every key."""
+
     reach = math.inf
 
     def __call__(self, query: jax.Array, key: jax.Array) -> jax.Array:
@@ -154,6 +170,8 @@ class _Bidirectional(Mask):
 
 @_static
 class _Causal(Mask):
+    """A query sees itself, and all the keys before it."""
+
     reach, is_causal = math.inf, True
 
     def __call__(self, query: jax.Array, key: jax.Array) -> jax.Array:

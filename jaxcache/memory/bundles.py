@@ -24,6 +24,7 @@ from jaxcache.memory.tiers import a_device, in_tier, is_host, outside_any_mesh
 _LARGEST_PART = 4 << 20
 _LARGEST_PART_ON_CPU = 16 << 10  # where a transfer is only a copy, and packing adds one
 _LARGEST_BUNDLE = 64 << 20
+_MOST_PARTS = 1024  # Each part adds to the compiling, which bundles of equal shapes share.
 
 
 class Bundle(NamedTuple):
@@ -108,7 +109,7 @@ def _choose(kinds: _Kinds) -> list[Bundle]:
         largest = _LARGEST_PART_ON_CPU if a_device(sharding).platform == "cpu" else _LARGEST_PART
         if nbytes > largest or is_host(sharding):
             continue
-        if room.get(key, 0) < nbytes:
+        if room.get(key, -1) < nbytes or len(runs[key][-1]) == _MOST_PARTS:
             runs[key].append({})
             room[key] = _LARGEST_BUNDLE
         runs[key][-1][position] = aval.shape

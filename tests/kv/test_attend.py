@@ -44,7 +44,7 @@ def left_padded(tokens, *paddings):
 
 
 @pytest.mark.parametrize("name", MASKS)
-@pytest.mark.parametrize("tokens", [1, 19, 300])
+@pytest.mark.parametrize("tokens", [1, 19, 300, 530])
 def test_without_a_cache(name, tokens):
     (q, k, v), positions = inputs(3, tokens), left_padded(tokens, 0, 4, tokens)
     out, layer = kv.attend(None, q, k, v, positions, MASKS[name][0])
@@ -56,7 +56,7 @@ def test_without_a_cache(name, tokens):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 2e-2), (jnp.float16, 3e-3)]
 )
-@pytest.mark.parametrize(("widths", "slots"), [((7, 1, 1, 7, 1), 17), ((270, 1, 270, 1), 601)])
+@pytest.mark.parametrize(("widths", "slots"), [((7, 1, 1, 7, 1), 17), ((270, 1, 520, 1), 801)])
 def test_chunks_through_a_cache_equal_the_whole(name, dtype, tolerance, widths, slots):
     (q, k, v), positions = inputs(2, sum(widths)), left_padded(sum(widths), 0, 8)
     q, k, v = (x.astype(dtype).astype(np.float32) for x in (q, k, v))
@@ -77,7 +77,7 @@ def test_scale_and_soft_cap():
     np.testing.assert_allclose(out, reference(q, k, v, positions, scale=1.5, cap=2.0), atol=1e-5)
 
 
-@pytest.mark.parametrize("tokens", [9, 300])
+@pytest.mark.parametrize("tokens", [9, 300, 530])
 def test_gradients_match_jax_attention(tokens, exact_products):
     args, positions = inputs(1, tokens), left_padded(tokens, 0)
     ours = jax.grad(lambda a: jnp.sin(kv.attend(None, *a, positions)[0]).sum())(args)

@@ -478,7 +478,7 @@ def test_many_paged_rows_under_a_mask_for_each():
     np.testing.assert_allclose(*outs, atol=1e-6)
 
 
-@pytest.mark.parametrize("first", [3, 300])
+@pytest.mark.parametrize("first", [3, 300, 600])
 def test_sequences_that_start_again_see_only_themselves(first):
     given, mask = random_tokens(np.random.default_rng(0), None, first + 6), kv.masks.chunked(4)
     positions = np.tile(np.r_[:first, -1, :5], (BATCH, 1))
