@@ -1,7 +1,15 @@
+import os
+
 import jax
 import pytest
+from jax._src import compiler
 
 from jaxcache.streaming import executable
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE"):
+        pytest.skip("needs the hub")
 
 
 @pytest.fixture
@@ -19,12 +27,22 @@ def exact_products():
     jax.config.update("jax_default_matmul_precision", None)
 
 
-@pytest.fixture
-def quick_compiles():
-    """For tests that compile many small programs: LLVM's optimisation takes most of their time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+@pytest.fixture(autouse=True)
+def quick_compiles(request, monkeypatch):
+    """Making machine code takes most of a small test's time. Real models compile as usual."""
+    if request.node.get_closest_marker("hub") or jax.default_backend() != "cpu":
+        return
+    usual = compiler.get_compile_options
+
+    def quick(*args, **kwargs):
+        options = usual(*args, **kwargs)
+        debug = options.executable_build_options.debug_options
+        debug.xla_backend_optimization_level, debug.xla_llvm_disable_expensive_passes = 0, True
+        if jax.__version_info__ < (0, 11):  # Later releases have only the slower emitters.
+            options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]
+        return options
+
+    monkeypatch.setattr(compiler, "get_compile_options", quick)
 
 
 @pytest.fixture

@@ -1,13 +1,9 @@
 """Small random Llamas, made and saved by transformers, and its results for them."""
 
-import os
-
-import pytest
 import torch
 import transformers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-needs_hub = pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="needs the hub")
 
 TINY = {
     "vocab_size": 1000,

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests import llamas
-
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -37,7 +35,7 @@ def test_links_lead_somewhere(page):
         assert anchor in {"", *(heading.replace(" ", "-") for heading in headings)}, path
 
 
-@llamas.needs_hub
+@pytest.mark.hub
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name
 )
@@ -45,7 +43,7 @@ def test_the_examples_in_the_docs_run(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
 
 
-@llamas.needs_hub
+@pytest.mark.hub
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
 def test_the_notebooks_run(path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")

@@ -5,7 +5,7 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def no_thread_stays(small_budgets, quick_compiles):
+def no_thread_stays(small_budgets):
     before = set(threading.enumerate())
     yield
     if set(threading.enumerate()) - before:

@@ -11,7 +11,7 @@ from jaxcache.memory.files import File
 from jaxcache.streaming import budgets
 from tests import llamas
 
-pytestmark = pytest.mark.usefixtures("small_budgets", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("small_budgets")
 
 PROMPTS = [[5, 6, 7, 8, 9], [400], list(range(100, 130))]
 

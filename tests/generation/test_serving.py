@@ -13,7 +13,7 @@ from jaxcache import kv
 from jaxcache.generation.pool import Pool
 from tests import llamas
 
-pytestmark = pytest.mark.usefixtures("small_budgets", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("small_budgets")
 
 RNG = np.random.default_rng(0)
 START = RNG.integers(0, 1000, 70).tolist()

@@ -9,7 +9,7 @@ import interop
 import jaxcache as jc
 from tests import llamas
 
-pytestmark = llamas.needs_hub
+pytestmark = pytest.mark.hub
 
 QUESTIONS = [
     "Why is the sky blue?",
@@ -21,6 +21,9 @@ each_tier = pytest.mark.parametrize(
     "budgets",
     [{}, {"device_memory": "256MiB"}, {"device_memory": "256MiB", "host_memory": 0}],
     ids=["resident", "host", "disk"],
+)
+each_batch = pytest.mark.parametrize(
+    "rows", [pytest.param(1, marks=pytest.mark.slow), 3], ids=["alone", "ragged"]
 )
 
 
@@ -39,7 +42,7 @@ def reference():
 
 
 @each_tier
-@pytest.mark.parametrize("rows", [1, 3], ids=["alone", "ragged"])
+@each_batch
 def test_logits(model, reference, budgets, rows):
     prompts, expected = reference[0][:rows], reference[1][:rows]
     width = max(map(len, prompts))
@@ -54,7 +57,7 @@ def test_logits(model, reference, budgets, rows):
 
 
 @each_tier
-@pytest.mark.parametrize("rows", [1, 3], ids=["alone", "ragged"])
+@each_batch
 def test_64_greedy_tokens(model, reference, budgets, rows):
     prompts, _, expected = reference
     assert jc.generate(model, prompts[:rows], 64, eos_token_ids=(), **budgets) == expected[:rows]

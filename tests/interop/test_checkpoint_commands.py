@@ -62,7 +62,7 @@ def test_convert_casts_shards_and_keeps_the_config(tmp_path, tiny, capsys):
     assert (tmp_path / "orbax" / "_CHECKPOINT_METADATA").exists()
 
 
-@llamas.needs_hub
+@pytest.mark.hub
 def test_inspect_takes_a_hub_name(capsys):
     assert "0-29 " in run(capsys, "inspect", llamas.SMOLLM)
 

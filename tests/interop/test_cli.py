@@ -51,7 +51,7 @@ def test_json_and_text_give_transformers_tokens(chatty, tiny, raw, cache_folder)
     assert set((cache_folder / "xla").iterdir()) == compiled
 
 
-@llamas.needs_hub
+@pytest.mark.hub
 def test_the_readme_command():
     budgets = "--device-memory", "192MiB", "--host-memory", "0"
     done = jaxcache("generate", llamas.SMOLLM, "--prompt", "Why is the sky blue?", *budgets)

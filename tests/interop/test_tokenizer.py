@@ -62,7 +62,7 @@ def test_files_saved_on_windows(chatty):
     assert interop.load_tokenizer(chatty).chat(CHAT) == expected
 
 
-@llamas.needs_hub
+@pytest.mark.hub
 @pytest.mark.parametrize("messages", [CHAT, CHAT[1:2]], ids=["system", "default_system"])
 def test_a_real_template(messages):
     assert interop.load_tokenizer(llamas.SMOLLM).chat(messages) == their_chat(

@@ -12,8 +12,6 @@ import jaxcache as jc
 from interop import unported
 from tests import llamas
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 SMALL = {
     "vocab_size": 96,
     "hidden_size": 32,
@@ -66,7 +64,7 @@ def test_a_family_with_no_port_gives_transformers_tokens(kind, tmp_path, exact_p
     assert model.report["absorb_latents"].info.num_matches == (kind == "minicpm3")
 
 
-@llamas.needs_hub
+@pytest.mark.hub
 def test_the_command_runs_gpt2():
     name, prompt = "openai-community/gpt2", "The capital of France is"
     command = [sys.executable, "-c", "from interop.cli import main; main()", "generate", name]

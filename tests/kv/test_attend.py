@@ -7,8 +7,6 @@ import pytest
 
 from jaxcache import kv
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 HEADS, KV_HEADS, DIM = 6, 2, 8
 
 MASKS = {

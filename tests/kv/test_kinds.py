@@ -12,8 +12,6 @@ import jaxcache as jc
 from jaxcache import kv
 from jaxcache.kv.kinds import innermost
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BATCH, HEADS, KV_HEADS, DIM, LENGTH, SPARE = 3, 4, 2, 8, 96, 3
 
 MASKS = {

@@ -10,8 +10,6 @@ from transformers import masking_utils as theirs
 from jaxcache import kv
 from jaxcache.kv import masks
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 REAL = np.arange(12) >= np.array([[0], [5]])
 COLUMNS = np.tile(np.arange(12), (2, 1))
 PACKED = np.array([[0, 1, 2, 0, 1, 2, 3, 4, 0, 0, 1, 2], [*range(7), *range(5)]])

@@ -48,19 +48,21 @@ def test_decoding_updates_the_cache_in_place(kind, monkeypatch):
     args = arguments(kind, 4, "device", batch=16)
     size = jc.report(args[0]).device_bytes
     compiled = h100.compile(jax.jit(decoder(kind), donate_argnums=0), *args)
-    print(kind, (compiled.device_bytes - size) / (size / 4))
     assert compiled.device_bytes < size + 0.4 * size / 4  # no room for a copy of one layer's keys
 
 
 @h100.needs_compiler
-@pytest.mark.parametrize("kind", [KINDS[0], *KINDS[3:6]], ids=str)
+@pytest.mark.parametrize(
+    "kind",
+    [kv.Full(), kv.Paged(), *(pytest.param(x, marks=pytest.mark.slow) for x in KINDS[4:6])],
+    ids=str,
+)
 def test_an_offloaded_cache_takes_three_layers_of_device_memory(kind, monkeypatch):
     monkeypatch.setattr(Plain, "for_storing", Plain)
     args = arguments(kind, 32, "pinned_host", batch=8)
     layer = jc.report(args[0]).host_bytes // 32
     run = jc.stream(decoder(kind), 3 * layer, "1TB", donate_argnums=0)
     compiled = h100.compile(run, *args)
-    print(kind, compiled.device_bytes / layer, compiled.host_bytes / layer)
     assert compiled.device_bytes <= 3 * layer
     assert compiled.host_bytes < 32.1 * layer  # it is written in place there too
     assert sum(stage.stored_bytes for stage in run.plan(*args).stages) < layer / 50

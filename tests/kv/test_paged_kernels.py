@@ -11,8 +11,6 @@ from jaxcache import kv
 from jaxcache.kv import kernels
 from jaxcache.kv.codecs import Plain
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.fixture
 def decode(monkeypatch):

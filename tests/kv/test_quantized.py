@@ -43,7 +43,7 @@ def test_a_gradient_that_would_be_zero_is_refused():
         jax.grad(lambda v: kv.attend(layer, x, x, v, np.zeros((1, 1), int))[0].sum())(x)
 
 
-@llamas.needs_hub
+@pytest.mark.hub
 def test_smollm2s_perplexity_and_bytes():
     model, tokenizer = interop.load_model(llamas.SMOLLM), interop.load_tokenizer(llamas.SMOLLM)
     pages = [topics[name] for name in ("objects", "execmodel", "naming")]

@@ -96,7 +96,7 @@ def test_what_a_config_leaves_out_is_as_in_transformers(name, given):
     )
 
 
-@llamas.needs_hub
+@pytest.mark.hub
 @torch.no_grad()
 def test_whisper_on_synthesised_speech():
     """`speech.wav` is eSpeak NG reading "The quick train left the station at seven."""

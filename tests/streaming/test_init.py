@@ -9,7 +9,7 @@ from tests.streaming import training
 from tests.streaming.training import MATRIX_BYTES, OPTIMIZERS, WIDTH, values
 from tests.values import each_tier
 
-pytestmark = pytest.mark.usefixtures("small_budgets", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("small_budgets")
 
 
 def assert_equal(got, want, tier):

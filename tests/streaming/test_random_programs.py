@@ -9,7 +9,7 @@ from jax import lax
 import jaxcache as jc
 from tests.streaming.training import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
 
 WIDTH, DEPTH = 32, 3
 

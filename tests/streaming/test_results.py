@@ -13,7 +13,7 @@ from tests.streaming.programs import MATRIX_BYTES, PROGRAMS, batch
 each_program = pytest.mark.parametrize("fn", PROGRAMS, ids=lambda fn: fn.__name__)
 each_tier = pytest.mark.parametrize("tier", ["host", "disk"])
 
-pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
 
 
 def assert_same(actual, expected):

@@ -23,7 +23,6 @@ from tests.streaming.training import (
 )
 
 pytestmark = pytest.mark.usefixtures("small_budgets", "exact_products")
-quickly = pytest.mark.usefixtures("quick_compiles")
 
 STEPS = 20
 
@@ -55,14 +54,12 @@ def streamed(step, state, x, **options):
 
 
 @pytest.mark.parametrize("model", [name for name in MODELS if "bf16" not in name])
-@quickly
 def test_each_style_of_model(model):
     step, state, x = problem(model)
     check_steps(step, state, streamed(step, state, x))
 
 
 @pytest.mark.parametrize("model", ["bf16", "scanned_bf16"])
-@quickly
 def test_mixed_precision(model):
     # Adam would turn the last bit of a tiny gradient into a whole step.
     step, state, x = problem(model, "momentum")
@@ -71,7 +68,6 @@ def test_mixed_precision(model):
 
 @pytest.mark.parametrize("model", ["unrolled", "scanned"])
 @pytest.mark.parametrize("optimizer", sorted(set(OPTIMIZERS) - {"adamw", "momentum"}))
-@quickly
 def test_each_optimizer(model, optimizer):
     step, state, x = problem(model, optimizer)
     check_steps(step, state, streamed(step, state, x))
@@ -81,7 +77,6 @@ def test_each_optimizer(model, optimizer):
     ("model", "optimizer"), [("tied", "adamw"), ("dropout", "clipped"), ("scanned", "adafactor")]
 )
 @pytest.mark.parametrize("host_memory", [0, 8 * MATRIX_BYTES])
-@quickly
 def test_state_on_disk(model, optimizer, host_memory, compilations):
     step, state, x = problem(model, optimizer)
     run = streamed(step, state, x, host_memory=host_memory)
@@ -143,7 +138,8 @@ def nnx_step(model, optimizer, x):
 
 
 def make_optimizer(model):
-    return nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)
+    # One first gradient cancels to about the default eps, where its rounding decides the step.
+    return nnx.Optimizer(model, optax.adamw(1e-3, eps=1e-6), wrt=nnx.Param)
 
 
 @pytest.mark.parametrize(("to", "donated"), [("host", ()), ("host", (0, 1)), ("disk", ())])
@@ -171,7 +167,6 @@ def test_nnx_updates_in_place(to, donated):
 
 @pytest.mark.parametrize("tier", ["host", "disk"])
 @pytest.mark.parametrize("rows", [1024, 997])
-@quickly
 def test_a_leaf_larger_than_the_budget_is_updated_in_slices(tier, rows):
     tx = OPTIMIZERS["clipped"]
 
@@ -249,7 +244,6 @@ def test_accumulating_gradients_in_a_scan():
     check_steps(step, state, streamed(step, state, x))
 
 
-@quickly
 def test_a_long_recurrence_runs_as_shorter_ones():
     def gradient(w, xs):
         def cell(h, x):
@@ -270,9 +264,8 @@ SHARDINGS = {
 
 
 @pytest.mark.parametrize("host_memory", ["1GB", 0])
-@pytest.mark.parametrize("model", ["unrolled", "scanned"])
+@pytest.mark.parametrize("model", [pytest.param("unrolled", marks=pytest.mark.slow), "scanned"])
 @pytest.mark.parametrize("style", SHARDINGS)
-@quickly
 def test_sharded_state_keeps_its_sharding_and_counts_by_shard(style, model, host_memory):
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
     weights, rows = SHARDINGS[style]

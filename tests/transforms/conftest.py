@@ -2,5 +2,5 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _settings(quick_compiles, exact_products):
+def _settings(exact_products):
     pass

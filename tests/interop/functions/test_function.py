@@ -16,7 +16,7 @@ import jaxcache as jc
 from tests import llamas
 from tests.twins import TorchParts, assert_close, shaken
 
-pytestmark = pytest.mark.usefixtures("exact_products", "small_budgets", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("exact_products", "small_budgets")
 
 
 def converted(run, *examples, **options):
@@ -413,7 +413,7 @@ def test_a_meta_buffer_that_nothing_fills_is_named():
         interop.to_function(module, torch.ones(2))
 
 
-@llamas.needs_hub
+@pytest.mark.hub
 def test_a_meta_smollm2_runs_from_its_checkpoint_in_half_its_size():
     config, ids = (
         transformers.AutoConfig.from_pretrained(llamas.SMOLLM),

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import interop
 from tests.twins import TorchParts, assert_close
 
-pytestmark = pytest.mark.usefixtures("exact_products", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 def with_weight(run):

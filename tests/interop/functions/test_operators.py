@@ -18,8 +18,6 @@ import interop.aten
 from interop.aten.registry import LOWERINGS, Call
 from interop.functions.exporting import DECOMPOSED, decompositions
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 aten = torch.ops.aten
 # For each operator, how many fp32 calls to check, and half as many of other dtypes.
 SAMPLES = int(os.environ.get("OPERATOR_SAMPLES", "4"))

@@ -9,7 +9,6 @@ import torch
 import transformers
 
 import interop
-from tests.llamas import needs_hub
 
 IDS = torch.tensor([[101, 1996, 3712, 2003, 2630, 1012]])
 PADDED = {"input_ids": IDS, "attention_mask": torch.tensor([[1, 1, 1, 1, 1, 0]])}
@@ -40,7 +39,7 @@ def assert_matches(module, **inputs):
     np.testing.assert_allclose(got[0], want[0], atol=1e-3, rtol=0)
 
 
-@needs_hub
+@pytest.mark.hub
 @pytest.mark.parametrize("name", MODELS)
 def test_real_weights(name):
     torch.manual_seed(0)

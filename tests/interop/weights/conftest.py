@@ -3,5 +3,5 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def _repeatable(exact_products, quick_compiles):
+def _repeatable(exact_products):
     torch.manual_seed(0)

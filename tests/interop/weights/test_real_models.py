@@ -3,15 +3,15 @@
 import functools
 
 import jax.numpy as jnp
+import pytest
 import torch
 import transformers
 from flax import nnx
 
 import interop
-from tests.llamas import needs_hub
 from tests.twins import assert_close, assert_same_state, last
 
-pytestmark = needs_hub
+pytestmark = pytest.mark.hub
 gelu = functools.partial(nnx.gelu, approximate=False)
 
 
