@@ -65,7 +65,9 @@ def attend(
     _check(layer, q, k, v, shape, key_positions, latent)
     if isinstance(soft_cap, int | float) and soft_cap <= 0:
         raise ValueError(f"soft_cap must be positive, or None for no cap, not {soft_cap}")
-    seen = masks.as_mask(mask or (masks.bidirectional if is_cross else masks.causal))
+    seen = masks.as_mask(
+        (masks.bidirectional if is_cross else masks.causal) if mask is None else mask
+    )
     now = step(positions, layer)
     if seen.counts_columns:
         if layer is not None:
@@ -83,8 +85,8 @@ def attend(
     attention = Attention(queries, now.positions, None, seen, scale, soft_cap, codec, latent)
 
     if layer is None:
-        if not is_cross:  # Each further position 0 begins another sequence.
-            sequences = jnp.maximum(jnp.cumsum(now.positions == 0, axis=1), 1)
+        if not is_cross:  # Each position 0 begins another sequence.
+            sequences = jnp.cumsum(now.positions == 0, axis=1)
             attention = dataclasses.replace(attention, sequences=sequences)
         blockwise = functools.partial(_uncached, of_keys.positions)
         return kernels.uncached(attention, k, v, blockwise, not is_cross).astype(q.dtype), None

@@ -12,7 +12,7 @@ from jaxcache.kv.codecs import Codec
 from jaxcache.kv.layer import STATIC, pytree
 from jaxcache.kv.masks import Mask, visible
 from jaxcache.kv.products import product
-from jaxcache.kv.sources import Rows, Source
+from jaxcache.kv.sources import Source
 
 # The score of a hidden key. It is finite so that a query that sees nothing gives no NaN.
 _HIDDEN = -1e30
@@ -98,7 +98,7 @@ class _Sweep:
     positions: jax.Array  # [batch, group * tokens]
     sequences: jax.Array | None  # likewise
     value_dim: int
-    skips: bool  # the blocks outside a source's bounds
+    skips: bool  # whether it reads only the blocks within a source's bounds
     is_on_cpu: bool
 
     @property
@@ -119,7 +119,7 @@ class _Sweep:
 
     @property
     def is_in_parts(self) -> bool:
-        """A part of the queries keeps its scores in the CPU's cache, and skips hidden blocks."""
+        """A part of the queries keeps its scores in the CPU's cache, and sees fewer blocks."""
         return self.is_on_cpu and isinstance(self.tokens, int) and self.tokens > 2 * _CPU_BLOCK
 
     def over(self, sources: tuple[Source, ...]) -> jax.Array:
@@ -138,12 +138,12 @@ class _Sweep:
         return lax.collapse(jnp.moveaxis(out, 0, 2), 2, 4)[:, :, : self.rows.shape[2]]
 
     def _over(self, sources: tuple[Source, ...]) -> jax.Array:
-        batch, kv_heads, rows, dim = self.rows.shape
+        batch, kv_heads, _, dim = self.rows.shape
         slot_bytes = batch * kv_heads * (dim + self.value_dim) * self.attention.codec.dtype.itemsize
-        column = jnp.zeros((batch, kv_heads, rows, 1), self.wide)
+        column = jnp.zeros_like(self.rows[..., :1], self.wide)  # which is sharded as they are
         # The floor lies above _HIDDEN, so hidden keys weigh nothing even before any is seen.
         floor = column + _HIDDEN / 2
-        sums = _Sums(floor, column, jnp.zeros((batch, kv_heads, rows, self.value_dim), self.wide))
+        sums = _Sums(floor, column, column + jnp.zeros(self.value_dim, self.wide))
         for source in sources:
             if not isinstance(source.slots, int):  # symbolic, so perhaps less than a block
                 source, size = source.padded(_CPU_BLOCK), _CPU_BLOCK  # type: ignore[attr-defined]
@@ -200,8 +200,9 @@ class _Sweep:
     def _is_seen(self, source: Source, size: int, number: Any, held: jax.Array) -> jax.Array:
         is_seen = visible(self.attention.mask, self.positions, held)
         if self.sequences is not None and (of_tokens := self.attention.sequences) is not None:
-            spare = (0, 0), (0, source.slots - self.tokens)
-            of_keys = Rows((), (), jnp.pad(of_tokens, spare)).block(number, size)[2]
+            of_slots = jnp.pad(of_tokens, ((0, 0), (0, source.slots - self.tokens)))
+            # As with the keys, a last block that would overhang is moved back.
+            of_keys = lax.dynamic_slice_in_dim(of_slots, number * size, size, axis=1)
             is_seen &= self.sequences[:, :, None] == of_keys[:, None]
         return is_seen
 

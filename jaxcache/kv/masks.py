@@ -33,7 +33,10 @@ MaskLike = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class Mask(abc.ABC):
-    """What is known of a mask besides its values lets attention skip keys."""
+    """A function of query and key positions, which combines with others by `&` and `|`.
+
+    What is known of it besides its values lets attention skip keys.
+    """
 
     @abc.abstractmethod
     def __call__(self, query: jax.Array, key: jax.Array) -> jax.Array: ...
@@ -131,7 +134,9 @@ def dense(mask: MaskLike, positions: Any, length: int, offset: Any = 0) -> jax.A
 def visible(mask: MaskLike, queries: jax.Array, keys: jax.Array) -> jax.Array:
     """`[batch, queries, keys]`, with padding and empty slots hidden."""
     queries, keys = queries[:, :, None], keys[:, None, :]
-    return mask(queries, keys) & (queries >= 0) & (keys >= 0)
+    if jnp.issubdtype(jnp.result_type(is_seen := mask(queries, keys)), jnp.inexact):
+        raise TypeError("a mask gives True where a key is seen, and not a number to add")
+    return is_seen & (queries >= 0) & (keys >= 0)
 
 
 def first_of(positions: jax.Array) -> jax.Array:

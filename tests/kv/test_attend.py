@@ -135,9 +135,43 @@ def test_a_16_bit_cache_is_updated_in_place():
 
     layer = kv.Full().init(2, 16384, KV_HEADS, DIM)
     assert scratch(kv.attend, layer, *inputs(2, 1), left_padded(1, 0, 0)) < layer.keys.nbytes / 2
-    if jax.__version_info__ < (
-        0,
-        11,
-    ):  # `Plain.as_bits` can go when the oldest jax passes without it
+    # `Plain.as_bits` can go when the oldest jax passes without it.
+    if jax.__version_info__ < (0, 11):
         plain = jnp.zeros((64, 16384), jnp.bfloat16)
         assert scratch(lambda x, i: x.at[i].set(1), plain, jnp.arange(2)) > plain.nbytes
+
+
+@pytest.mark.parametrize("first", [2, 600])
+def test_a_row_that_starts_within_a_text_does_not_see_the_next(first):
+    args, positions = inputs(1, first + 9), np.r_[5 : 5 + first, :9][None]
+    out, _ = kv.attend(None, *args, positions)
+    for part in slice(first), slice(first, None):
+        expected = reference(*(x[:, part] for x in (*args, positions)))
+        np.testing.assert_allclose(out[:, part], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("axis", "tokens", "slots"),
+    [("Explicit", 530, 0), ("Manual", 530, 0), ("Manual", 9, 600), ("Auto", 9, 600)],
+)
+def test_rows_on_a_mesh(axis, tokens, slots):
+    args = *inputs(2, tokens), left_padded(tokens, 0, 4)
+    layer = kv.Full().init(2, slots, KV_HEADS, DIM, jnp.float32) if slots else None
+    kind, rows = jax.sharding.AxisType["Auto" if axis == "Auto" else "Explicit"], jax.P("rows")
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), (kind,), devices=jax.devices("cpu")[:2])):
+        attend = jax.shard_map(kv.attend, out_specs=rows) if axis == "Manual" else kv.attend
+        out, _ = jax.jit(attend)(*jax.device_put((layer, *args), rows))
+    assert out.sharding.spec[0] == "rows"
+    np.testing.assert_allclose(out, reference(*args), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (np.tri(3, dtype=bool), "function of positions"),
+        (lambda q, k: -1e9 * (k > q), "not a number"),
+    ],
+)
+def test_masks_in_other_libraries_forms_are_refused(mask, message):
+    with pytest.raises(TypeError, match=message):
+        kv.attend(None, *inputs(1, 3), left_padded(3, 0), mask)
