@@ -1,7 +1,7 @@
 """Laying out scans over layers, and branches, so that each layer can have a cache of its own."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,30 +14,37 @@ from jaxcache.transforms.evaluation import Evaluator
 from jaxcache.transforms.info import Info
 from jaxcache.transforms.module import Module
 
-_LONGEST = 1024  # above the depth of any model
+_MOST_STEPS = 1024  # at one level of nesting, which is above the depth of any model
 
 
 def unroll_layers(graph: Graph, module: Module) -> tuple[Graph, Info]:
     """Leaves the scans that run along the tokens, and those that never touch a token."""
-    total, holds = 0, module.sizes.holds
-    while True:  # once for each level of nesting
-        evaluate = Evaluator(graph)
-
-        def unroll(
-            editor: Editor, node: Node, evaluate: Evaluator = evaluate
-        ) -> Sequence[Atom] | None:
-            shapes = (getattr(x.aval, "shape", ()) for x in (*node.inputs, *node.outputs))
-            if node.op not in ("scan", "cond") or not any(any(map(holds, x)) for x in shapes):
-                return None
-            if node.op == "cond":
-                return _branches(editor, node, evaluate)
-            length = node.params["length"]
-            return _steps(editor, node) if 0 < length <= _LONGEST and not holds(length) else None
-
-        graph, count = rewrite(graph, unroll)
+    total = 0
+    while True:
+        graph, count = _unroll_one_level(graph, module.sizes.holds)
         if not count:
             return graph, Info.of(total)
         total += count
+
+
+def _unroll_one_level(graph: Graph, is_of_tokens: Callable[[int], bool]) -> tuple[Graph, int]:
+    def touches_tokens(node: Node) -> bool:
+        shapes = (getattr(x.aval, "shape", ()) for x in (*node.inputs, *node.outputs))
+        return any(is_of_tokens(size) for shape in shapes for size in shape)
+
+    def layers(node: Node) -> int:
+        length = node.params["length"] if node.op == "scan" and touches_tokens(node) else 0
+        return 0 if length > _MOST_STEPS or is_of_tokens(length) else length
+
+    # So many steps are not layers, but perhaps blocks of tokens, whose loops multiply.
+    is_few, evaluate = sum(map(layers, graph.nodes)) <= _MOST_STEPS, Evaluator(graph)
+
+    def unroll(editor: Editor, node: Node) -> Sequence[Atom] | None:
+        if node.op == "cond" and touches_tokens(node):
+            return _branches(editor, node, evaluate)
+        return _steps(editor, node) if is_few and layers(node) else None
+
+    return rewrite(graph, unroll)
 
 
 def _steps(editor: Editor, node: Node) -> list[Atom]:

@@ -264,6 +264,11 @@ def test_what_mixes_tokens_otherwise_is_refused_with_its_line(cause):
         deploy(around(REFUSED[cause]), PARAMS, check=False)
 
 
+def test_loops_over_blocks_of_tokens_are_refused_and_not_unrolled():
+    with pytest.raises(DeployError, match=r"works across"):
+        deploy(around(lambda *args: kv.attend(None, *args)[0]), PARAMS)
+
+
 def test_the_line_is_that_of_the_call_at_fault():
     def mix(q, k, v, positions):
         jnp.cumsum(q, axis=1)
