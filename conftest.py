@@ -1,13 +1,14 @@
 """Settings for the tests and the examples in docstrings. They must come before JAX starts."""
 
 import gc
+import importlib.util
 import os
 import shutil
 
 import pytest
 
 # Without a GPU, the CUDA plugin that gives the H100's memory plan must not be started.
-if shutil.which("nvidia-smi") is None:
+if importlib.util.find_spec("jax_cuda13_plugin") and shutil.which("nvidia-smi") is None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 # torch shares the GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -19,6 +20,13 @@ SUITS = {
     "tpu": ["values", "training"],
 }
 
+
+def alone(fn, *args):
+    """In a new process, so that no benchmark inherits another's memory, threads or programs."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fn, *args).result()
+
+
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 known = sorted({name for names in SUITS.values() for name in names})
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
@@ -27,16 +35,14 @@ args = parser.parse_args()
 if unknown := set(args.names) - set(known):
     parser.error(f"there is no benchmark {min(unknown)!r}")
 
-# A process for each, so that none inherits another's memory, threads or compiled programs.
-with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-    failed = []
-    for name in args.names or SUITS[pool.apply(jax.default_backend)]:
-        try:
-            rows = pool.apply(table.measured, [name])
-        except Exception as error:
-            print(error.__cause__ or error, file=sys.stderr)
-            failed.append(name)
-        else:
-            if args.write:
-                table.write(rows)
+failed = []
+for name in args.names or SUITS[alone(jax.default_backend)]:
+    try:
+        rows = alone(table.measured, name)
+    except Exception as error:
+        print(error.__cause__ or error, file=sys.stderr)
+        failed.append(name)
+    else:
+        if args.write:
+            table.write(rows)
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax.numpy as jnp
+
 import interop
 import jaxcache
 
@@ -28,10 +30,15 @@ Layer Mask Packed PagedLayer Plan RingLayer StateLayer Step Stored Stream Tokeni
 # Classes whose other members serve only the rest of the package.
 MEMBERS = {
     "Layer": "capacity is_static is_sliding",
-    "Plan": "moved_bytes transfer_seconds",
+    "Plan": "device_bytes moved_bytes transfer_seconds stages",
     "Stages": "use close",
     "Stored": "nbytes astype rows row",
     **dict.fromkeys(["FullLayer", "Mask", "PagedLayer", "RingLayer", "StateLayer"], ""),
+}
+# Values, which have no docstring.
+VALUES = {
+    "PIPELINE": "The built-in `Transform`s, in [their order](deploy.md#the-pipeline).",
+    "STAGES": "The names of the stages, in their order.",
 }
 
 
@@ -40,7 +47,9 @@ def page() -> str:
     for prefix, module in MODULES.items():
         parts.append(f"## `{prefix}`\n")
         for name in sorted(module.__all__, key=str.lower):
-            if callable(value := getattr(module, name)):
+            if name in VALUES:
+                parts.append(f"### `{prefix}.{name}`\n\n{VALUES[name]}\n")
+            elif not inspect.ismodule(value := getattr(module, name)):
                 parts += [f"### `{prefix}.{name}`\n", *described(name, value)]
     return "\n".join(parts)
 
@@ -66,15 +75,18 @@ def member(name: str, value: object) -> str:
 def signature(value: object) -> str:
     """With no annotations, and only the defaults that print the same in every process."""
     parameters = [
-        x.replace(annotation=x.empty, default=x.default if is_plain(x.default) else ...)
+        x.replace(annotation=x.empty, default=shown(x.default))
         for x in inspect.signature(value).parameters.values()
         if x.name not in ("self", "cls") and x.name[0] != "_"
     ]
     return str(inspect.Signature(parameters)).replace("=Ellipsis", "=...")
 
 
-def is_plain(x: object) -> bool:
-    return x is inspect.Parameter.empty or isinstance(x, int | float | str | tuple | None)
+def shown(x: object) -> object:
+    if isinstance(x, type(jnp.float32)):
+        return x.dtype.name
+    is_plain = x is inspect.Parameter.empty or isinstance(x, int | float | str | tuple | None)
+    return x if is_plain else ...
 
 
 def prose(value: object) -> str:

@@ -67,7 +67,7 @@ def _factory(source: Source, config: dict[str, Any], dtype: Any) -> Factory:
     except ModuleNotFoundError as error:
         raise ValueError(
             f"{source} has model_type {config.get('model_type')!r}, which has no built-in port. "
-            f"To run transformers' own code, install jaxcache[transformers]: {error}"
+            f"To run transformers' own code, install the `transformers` extra: {error}"
         ) from error
     return model_factory(source, dtype)
 

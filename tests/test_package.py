@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import table
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HUB_NAMES = r"from_pretrained|load_model\(|HuggingFaceTB/|microsoft/"
 
 
 def test_importing_loads_no_heavy_library():
@@ -35,16 +38,25 @@ def test_links_lead_somewhere(page):
         assert anchor in {"", *(heading.replace(" ", "-") for heading in headings)}, path
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name
-)
+def test_a_benchmark_rewrites_only_its_own_rows(tmp_path):
+    first, second = "| **a** |\n| 1 |\n", "| **b** |\n| 2 |\n"
+    (page := tmp_path / "page.md").write_text(f"Prose\n{table.HEADER}{first}{second}")
+    for rows in (again := "| **a** | elsewhere |\n| 3 |\n"), (third := "| **c** |\n"):
+        table.write(rows, page)
+    assert page.read_text() == f"Prose\n{table.HEADER}{again}{second}{third}"
+
+
+def as_a_case(path):
+    marks = [pytest.mark.hub] if re.search(HUB_NAMES, path.read_text()) else []
+    return pytest.param(path, id=path.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [as_a_case(x) for x in PAGES if "```python" in x.read_text()])
 def test_the_examples_in_the_docs_run(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", [as_a_case(x) for x in sorted(ROOT.glob("notebooks/*.ipynb"))])
 def test_the_notebooks_run(path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]

@@ -1,4 +1,7 @@
-"""Every public function and command, on inputs that nothing was tuned to. It needs no torch."""
+"""The public functions and commands, on inputs that nothing was tuned to.
+
+Where torch is not installed, the rows that need it are left out.
+"""
 
 import importlib.util
 import tempfile

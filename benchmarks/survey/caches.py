@@ -23,6 +23,7 @@ def run(is_large: bool, folder: Path) -> Iterator[Result]:
         yield from attention(rows, length, dim, dtype)
     yield from state(rows, length // 4, 8 * dim)
     yield multi_head(rows, length, dim)
+    yield mask(rows, length)
 
 
 def attention(rows: int, length: int, dim: int, dtype: object) -> Iterator[Result]:
@@ -41,7 +42,9 @@ def attention(rows: int, length: int, dim: int, dtype: object) -> Iterator[Resul
     def by_hand(cache, q, k, v, positions):
         put = partial(jax.lax.dynamic_update_slice_in_dim, start_index=positions[0, 0], axis=1)
         cache = put(cache[0], k), put(cache[1], v)
-        return cache, jax.nn.dot_product_attention(q, *cache, key_value_seq_lengths=positions[:, 0])
+        return cache, jax.nn.dot_product_attention(
+            q, *cache, key_value_seq_lengths=positions[:, 0] + 1
+        )
 
     step = donating(lambda *args: kv.attend(*args)[::-1])
     yield beside(
@@ -54,6 +57,11 @@ def attention(rows: int, length: int, dim: int, dtype: object) -> Iterator[Resul
         order, cache = np.arange(rows)[::-1], [layer] * 2
         peer = "indexing the rows", lambda: [k[order] for _ in range(4)]
         yield beside(f"`kv.reorder`, {size}", lambda: kv.reorder(cache, order), *peer)
+        yield beside(
+            f"`kv.select`, `repeat` and `check`, {size}",
+            lambda: (kv.repeat(kv.select(cache, order % 3 == 0), 3), kv.check(cache)),
+            *peer,
+        )
         yield beside(
             f"`kv.crop`, `reserve` and `reset`, {size}",
             lambda: kv.reset(kv.reserve(kv.crop(cache, -2), 1)),
@@ -82,6 +90,20 @@ def state(rows: int, length: int, channels: int) -> Iterator[Result]:
     scan = jax.jit(lambda x: jax.lax.scan(update, x[:, 0], x.swapaxes(0, 1))[1].swapaxes(0, 1))
     ours = partial(recur, kv.Recurrent().init(rows, (channels,)), x, positions)
     yield beside(f"`kv.recur`, {size}", ours, "`lax.scan`", partial(scan, x))
+
+
+def mask(rows: int, length: int) -> Result:
+    def ours(is_real):
+        positions, masks = kv.masks.positions_of(is_real), kv.masks
+        return masks.dense(masks.sliding(9) | masks.chunked(20), positions, length)
+
+    @jax.jit
+    def by_hand(is_real):
+        q, k = (is_real.cumsum(1) - 1)[..., None], jnp.arange(length)
+        return is_real[..., None] & (k <= q) & ((q - k < 9) | (q // 20 == k // 20))
+
+    calls = [partial(fn, random(rows, length) > -0.05) for fn in (jax.jit(ours), by_hand)]
+    return beside(f"`kv.masks.dense`, {rows} × {length:,}", calls[0], "by hand", calls[1])
 
 
 def multi_head(rows: int, length: int, dim: int) -> Result:

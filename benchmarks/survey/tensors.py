@@ -43,6 +43,8 @@ def run(is_large: bool, folder: Path) -> Iterator[Result]:
         "the layers before",
         half,
     )
+    exported = "`torch.export`", lambda: torch.export.export(module, (x,))
+    yield beside(f"`to_function`, {size}", lambda: interop.to_function(module, x), *exported)
     fn, weights = interop.to_function(module, x)
     fn, array = jax.jit(fn), interop.to_jax(x)
     yield beside(f"`to_function`'s result, {size}", lambda: fn(weights, array), "eager", forward)

@@ -61,6 +61,11 @@ def generate(
         on_ready: Called once all is compiled and loaded, before the first step.
         progress: Whether to show bars while compiling and loading.
     """
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"generate takes a jc.Model, not a {type(model).__name__}: see interop.load_model, "
+            "or jc.transforms.deploy for a function"
+        )
     requests = _requests(model, prompts, max_new_tokens, eos_token_ids, inputs, on_token)
     sampler = Sampler.of(temperature, top_k, top_p, seed)
     for name, count in ("num_beams", num_beams), ("max_batch", max_batch):

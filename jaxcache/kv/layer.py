@@ -31,9 +31,12 @@ def pytree(kind: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Layer(abc.ABC):
-    """One layer's state, as a pytree. Use it through the functions of `kv`."""
+    """One layer's state, as a pytree. Use it through the functions of `kv`.
 
-    lengths: jax.Array  # [batch]: one past each row's last position
+    Its `lengths`, `[batch]`, are one past each row's last position.
+    """
+
+    lengths: jax.Array
     faults: jax.Array  # [batch], see `Fault`
 
     @property

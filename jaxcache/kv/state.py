@@ -72,6 +72,7 @@ class Convolution:
     spare: int = 0
 
     def init(self, batch: int, channels: int, dtype: Any = jnp.float32) -> StateLayer:
+        """An empty layer."""
         check_sizes(1, width=self.width, channels=channels)
         check_sizes(0, spare=self.spare)
         return _empty(batch, max(self.width - 1, 1) + self.spare, (channels,), dtype, self.spare)
@@ -88,6 +89,7 @@ class Recurrent:
     spare: int = 0
 
     def init(self, batch: int, shape: tuple[int, ...], dtype: Any = jnp.float32) -> StateLayer:
+        """An empty layer, for a state of `shape` in each row."""
         check_sizes(0, spare=self.spare)
         return _empty(batch, 1 + self.spare, shape, dtype, self.spare)
 

@@ -15,6 +15,7 @@ from jaxcache.memory.abstract import StandIn
 from jaxcache.memory.stored import Stored, Tier
 from jaxcache.memory.tiers import default_sharding, in_tier, sharding_of, tier_of
 from jaxcache.memory.transfers import as_jax_reads_it
+from jaxcache.memory.values import Packed
 from jaxcache.streaming.roles import Role
 
 _CONCRETE = (jax.Array, Stored, np.ndarray, StandIn)
@@ -108,9 +109,10 @@ class Arguments:
         except TypeError:
             paths = jax.tree.flatten_with_path(self.tree)[0]
             path, leaf = next((path, x) for path, x in paths if not _is_array(x))
+            advice = "mark it as static, or register its type as a pytree"
             raise TypeError(
                 f"argument {jax.tree_util.keystr(path[1:])} is a {type(leaf).__name__}, not an "
-                "array: mark it as static, or register its type as a pytree"
+                f"array: {'use jc.offload, not jc.pack' if isinstance(leaf, Packed) else advice}"
             ) from None
 
     @functools.cached_property

@@ -26,13 +26,14 @@ class BudgetError(ValueError):
 class Plan:
     """How a call will run, and the bytes that it takes on each device and its host.
 
-    It prints as a table, and a notebook shows it as a timeline.
+    It prints as a table, and a notebook shows it as a timeline. `host_bytes` and `disk_bytes` count
+    the arguments that lie there, and at their peak the values that wait there.
     """
 
     resident_bytes: int  # arguments that stay on the device
     window: costs.Window  # room for fetched arrays
     profile: tuple[int, ...]  # for each stage: temporaries, outputs and closed-over arrays
-    host_bytes: int  # arguments, and at their peak the values that are stored there
+    host_bytes: int
     disk_bytes: int
     schedule: Schedule
     evicts: bool  # whether any value that the function makes leaves the device to wait
@@ -40,6 +41,7 @@ class Plan:
 
     @property
     def stages(self) -> tuple[Stage, ...]:
+        """The parts that run in turn, each with its own fetches."""
         return self.schedule.stages
 
     @functools.cached_property
@@ -58,6 +60,7 @@ class Plan:
 
     @property
     def device_bytes(self) -> int:
+        """At the peak."""
         return self.resident_bytes + self.in_flight[self.peak_stage] + self.working_bytes
 
     @functools.cached_property

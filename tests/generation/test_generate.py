@@ -129,3 +129,8 @@ def test_without_a_budget_weights_do_not_compete_with_their_own_copies(tiny, exp
     assert jc.generate(model, PROMPTS[2:], **options) == expected[2:]
     (session,) = model._kept.values()
     assert jc.report(session._placed).device_bytes > 500_000
+
+
+def test_a_function_is_not_a_model():
+    with pytest.raises(TypeError, match=r"takes a jc\.Model, not a function"):
+        jc.generate(lambda *args: None, [[1]])

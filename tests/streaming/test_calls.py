@@ -215,3 +215,8 @@ def test_refs_are_refused(tier):
 def test_impossible_roles_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         jc.stream(lambda weights, x: x, **options)
+
+
+def test_a_packed_argument_is_named():
+    with pytest.raises(TypeError, match=r"use jc\.offload, not jc\.pack"):
+        jc.stream(sum)(jc.pack([jnp.ones(2)]))
