@@ -191,5 +191,5 @@ def on_device(array: Any) -> jax.Array:
     if not isinstance(array, jax.Array | np.ndarray):
         raise TypeError("the cache is on disk, or is abstract: jc.onload it first")
     if is_on_host(array):
-        return jax.device_put(array, array.sharding.with_memory_kind("device"))  # type: ignore[union-attr]
+        return jax.device_put(array, jax.memory.Space.Device)
     return jnp.asarray(array)

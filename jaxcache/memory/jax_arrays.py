@@ -74,9 +74,20 @@ def duplicate(array: Any) -> jax.Array:
     if is_key(array.dtype):
         return jax.random.wrap_key_data(duplicate(jax.random.key_data(array)), dtype=array.dtype)
     place = array.sharding if device_layout(array) is None else array.format
-    return jax.device_put(
-        array, place if array.committed else None, may_alias=False
-    ).block_until_ready()
+    return put_on(array, place if array.committed else None, may_alias=False).block_until_ready()
+
+
+def put_on(arrays: Any, places: Any, may_alias: bool | None = None) -> Any:
+    """`jax.device_put`, for JAX arrays that may be on the host."""
+    try:
+        return jax.device_put(arrays, places, may_alias=may_alias)
+    except jax.errors.JaxRuntimeError as error:
+        if "Unsupported layout" not in str(error):
+            raise
+    # From jax 0.12.1 on CPU, what a compiled function put on the host only another can copy.
+    with outside_any_mesh():
+        arrays = jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Device), arrays)
+    return jax.device_put(arrays, places)
 
 
 def spill(array: jax.Array, directory: Directory) -> Stored:

@@ -18,7 +18,14 @@ from jaxcache.memory.buffers import Memory, allocate_each, as_bytes
 from jaxcache.memory.collection import without_collecting
 from jaxcache.memory.crowds import load_crowds
 from jaxcache.memory.frameworks import Span
-from jaxcache.memory.jax_arrays import device_layout, is_key, is_plain, is_wide, keeping_width
+from jaxcache.memory.jax_arrays import (
+    device_layout,
+    is_key,
+    is_plain,
+    is_wide,
+    keeping_width,
+    put_on,
+)
 from jaxcache.memory.stored import Origin, Stored, Tier, is_split, local_shards
 from jaxcache.memory.threads import read_spans, run_reads
 from jaxcache.memory.tiers import (
@@ -62,12 +69,12 @@ def put(arrays: Sequence[Any], sharding: Sharding) -> list[Any]:
     """`jax.device_put`, which by itself drops an array's own layout (jax 0.10.2)."""
     targets = [_with_layout(sharding, device_layout(array)) for array in arrays]
     if sharding.is_fully_addressable:
-        return jax.device_put(list(arrays), targets)
+        return put_on(list(arrays), targets)
     # It also refuses keys that span processes.
     data = [jax.random.key_data(x) if is_key(x.dtype) else x for x in arrays]
     return [
         jax.random.wrap_key_data(moved, dtype=x.dtype) if is_key(x.dtype) else moved
-        for x, moved in zip(arrays, jax.device_put(data, targets), strict=True)
+        for x, moved in zip(arrays, put_on(data, targets), strict=True)
     ]
 
 

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxcache.memory.buffers import Memory, aligned_size, allocate
+from jaxcache.memory.jax_arrays import put_on
 from jaxcache.memory.snapshots import row_major
 from jaxcache.memory.stored import Stored
 from jaxcache.memory.threads import reader_pool, with_current_settings
@@ -178,5 +179,5 @@ def _adopt(part: Stored, buffer: np.ndarray) -> Any:
 
 def _from_host(request: Request, shape: tuple[int, ...]) -> jax.Array:
     if request.start is None and not request.indices:
-        return jax.device_put(request.array, in_tier(request.array.sharding, "device"))
+        return put_on(request.array, in_tier(request.array.sharding, "device"))
     return _bring(request, shape)

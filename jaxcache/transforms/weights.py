@@ -8,6 +8,7 @@ from jax.extend.core import Var
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxcache.graph.graph import Graph, aval_of
+from jaxcache.memory.jax_arrays import put_on
 from jaxcache.memory.moves import place_stored
 from jaxcache.memory.stored import Stored
 from jaxcache.memory.tiers import in_tier, tier_of
@@ -84,7 +85,7 @@ def _sharded(array: Any, sharding: Any) -> Any:
         return array.update(sharding=sharding)
     if isinstance(array, Stored):
         return place_stored([array], [array.tier], [sharding])[0]
-    return jax.device_put(array, in_tier(sharding, tier_of(array)))
+    return put_on(array, in_tier(sharding, tier_of(array)))
 
 
 def _check(loaded: Mapping[str, Any], built: Mapping[str, Any]) -> None:

@@ -137,3 +137,13 @@ def test_a_snapshot_of_a_host_array_is_its_own():
     parked.delete()
     assert again.sharding.memory_kind == "pinned_host"
     assert jc.onload(again).tolist() == [0, 1, 2, 3]
+
+
+def test_an_array_that_a_compiled_function_put_on_the_host():
+    parked = jax.jit(lambda x: jax.device_put(x + 1, jax.memory.Space.Host))(jnp.arange(3))
+    for value in parked, jc.offload(parked), jc.pack(parked):
+        back = jc.onload(value)
+        assert (back.tolist(), jc.report(back).device_bytes) == ([1, 2, 3], 12)
+    if jax.__version_info__ >= (0, 12, 1) and jax.default_backend() == "cpu":
+        with pytest.raises(jax.errors.JaxRuntimeError):  # `put_on` can go when this does not raise
+            jax.device_put(parked, back.sharding)
