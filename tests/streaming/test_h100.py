@@ -132,8 +132,15 @@ def mlp_step(fn, optimizer):
     return step, state, h100.spec((2048, 2048), jnp.float32)
 
 
-@pytest.mark.parametrize("fn", [training.unrolled, training.scanned])
-@pytest.mark.parametrize("optimizer", ["adamw", "clipped"])
+@pytest.mark.parametrize(
+    ("fn", "optimizer"),
+    [
+        (training.unrolled, "adamw"),
+        pytest.param(training.unrolled, "clipped", marks=pytest.mark.slow),
+        (training.scanned, "adamw"),
+        (training.scanned, "clipped"),
+    ],
+)
 def test_training_takes_a_tenth_of_jit_s_memory(fn, optimizer):
     step, *args = mlp_step(fn, optimizer)
     budget = h100.compile(jax.jit(step, donate_argnums=0), *args).device_bytes // 10

@@ -67,7 +67,7 @@ def random_program(rng):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 24))]
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 24))]
 )
 def test_the_values_match_and_the_plan_keeps_to_its_budget(seed):
     rng = np.random.default_rng(seed)

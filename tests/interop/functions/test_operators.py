@@ -136,6 +136,9 @@ def calls():
         torch.manual_seed(0)
         from torch.testing._internal.common_methods_invocations import op_db
 
+        # And each looks for its test by reading the source of the whole stack.
+        for module in "common_utils", "opinfo.core":
+            patch.setattr(f"torch.testing._internal.{module}.extract_test_fn", lambda: None)
         names = {op._schema.name[6:] for op in LOWERINGS} | set(MORE.split())
         with (recorder := Recorder()):
             own_samples()
