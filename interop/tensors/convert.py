@@ -120,7 +120,8 @@ def _float_dtype(dtype: Any) -> np.dtype | None:
 def _jax_dtype(source: Any, wanted: np.dtype | None, name: str) -> Any:
     if not isinstance(source, np.dtype):  # a PRNG key
         return source
-    if not (jnp.issubdtype(source, jnp.number) or source.kind == "b"):
+    # jax 0.12.1 names complex32, and cannot make an array of it.
+    if not (jnp.issubdtype(source, jnp.number) or source.kind == "b") or source.name == "complex32":
         raise TypeError(f"{name} has dtype {(source.names or [source])[0]}, which JAX has not")
     if wanted is not None and jnp.issubdtype(source, jnp.floating):
         return wanted

@@ -70,7 +70,7 @@ def test_paged_decoding(platform, monkeypatch, soft_cap):
 
 @pytest.mark.parametrize("rises", [True, False])
 def test_fused_attention_and_its_gradient(platform, monkeypatch, rises):
-    positions = np.maximum(np.arange(512) - 7, -1)[None] if rises else np.arange(512)[None, ::-1]
+    positions = np.maximum(np.arange(512) - 7, -1)[None] if rises else np.r_[0, 511:0:-1][None]
 
     def outputs(*args):
         out, back = jax.vjp(lambda *a: kv.attend(None, *a, positions)[0], *args)

@@ -18,7 +18,7 @@ NARROW = [name for name in COMMON if name.removeprefix("u") in ("int1", "int2", 
 
 @each_device
 @pytest.mark.parametrize("copy", [True, False])
-@pytest.mark.parametrize("name", sorted(set(COMMON) - set(NARROW)))
+@pytest.mark.parametrize("name", sorted(set(COMMON) - {*NARROW, "complex32"}))
 def test_every_common_dtype_crosses_both_ways(name, copy, device):
     data = random_bytes(np.random.default_rng(0), name, 6)
     tensor = torch.tensor(data, device=device).view(getattr(torch, name)).reshape(2, 3)
@@ -196,3 +196,8 @@ def test_to_torch_takes_arrays_wherever_they_lie():
         interop.to_torch([jax.random.key(0)])
     with pytest.raises(TypeError, match=r"torch\.bits8, which JAX has not"):
         interop.to_jax(torch.ones(1, dtype=torch.uint8).view(torch.bits8))
+
+
+def test_half_precision_complex_is_refused():
+    with pytest.raises(TypeError, match="complex32, which JAX has not"):
+        interop.to_jax(torch.ones(2, dtype=torch.half).view(torch.complex32))
