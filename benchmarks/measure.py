@@ -23,7 +23,9 @@ class Result(NamedTuple):
 
     def __str__(self) -> str:
         form = "{:.0%}" if self.goal and self.goal < 1 else "{:.2f}×"
-        goal = form.format(self.goal) + " (missed)" * (self.ratio < self.goal) if self.goal else ""
+        goal = form.format(self.goal) if self.goal else ""
+        if self.goal and self.ratio < self.goal:
+            goal += " (missed)"
         return f"| {self.work} | {self.ours} | {self.peer} | {form.format(self.ratio)} | {goal} |"
 
 
