@@ -43,7 +43,7 @@ def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
     is_narrow = weight.dtype.itemsize == 2
     if rows == 1 and is_narrow:
         # XLA has no 16-bit matrix-vector product: `dot` would first widen the whole matrix.
-        return (weight.astype(jnp.float32) * x.astype(jnp.float32)).sum(axis=-1)[None]
+        return (weight.astype(jnp.float32) * _made_once(x.astype(jnp.float32))).sum(axis=-1)[None]
     x = x.astype(weight.dtype)
     if rows == 1:
         return (weight @ x[0])[None]
@@ -53,3 +53,11 @@ def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
         # The barrier keeps XLA from folding the transpose back into the dot.
         return lax.optimization_barrier(_dot(weight, x)).T
     return _dot(x, weight)
+
+
+def _made_once(x: jax.Array) -> jax.Array:
+    """XLA would fuse the making of `x` into a product, and repeat it for every output.
+
+    On CPU a barrier does not stop that, and a division does (jax 0.10.2 to 0.12.1).
+    """
+    return x / lax.optimization_barrier(jnp.ones_like(x))
