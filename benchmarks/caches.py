@@ -92,10 +92,8 @@ def other_families(folder: Path) -> Iterator[Result]:
         load(folder / "sliding", "bfloat16") for load in (interop.load_model, peer.load)
     )
     for context in CONTEXTS:
-        peers = {
-            "dynamic": decode_theirs(theirs, context),
-            "static, compiled": decode_compiled(theirs, context),
-        }
+        # Compiled, a sliding layer recompiles for every token (transformers 5.27).
+        peers = {"dynamic": decode_theirs(theirs, context)}
         yield row(f"`Sliding`, {context:,}", decode_ours(ours, context), peers)
 
     theirs = transformers.MambaForCausalLM(

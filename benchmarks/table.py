@@ -29,8 +29,12 @@ def measured(name: str) -> str:
 def hardware() -> str:
     if (device := jax.devices()[0]).platform != "cpu":
         return device.device_kind
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{len(os.sched_getaffinity(0))} cores of {named[1] if named else platform.machine()}"
+    # A virtual machine's name may leave out the generation, which the family gives.
+    found = re.search(
+        r"family\s*: (.*)\n.*\nmodel name\s*: (.*)", Path("/proc/cpuinfo").read_text()
+    )
+    name = f"{found[2]}, family {found[1]}" if found else platform.machine()
+    return f"{len(os.sched_getaffinity(0))} cores of {name}"
 
 
 def write(rows: str, page: Path = PAGE) -> None:
