@@ -58,6 +58,6 @@ def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
 def _made_once(x: jax.Array) -> jax.Array:
     """XLA would fuse the making of `x` into a product, and repeat it for every output.
 
-    On CPU a barrier does not stop that, and a division does (jax 0.10.2 to 0.12.1).
+    On CPU a barrier does not stop that, and a division does (jax 0.10.2).
     """
     return x / lax.optimization_barrier(jnp.ones_like(x))
