@@ -190,6 +190,6 @@ def is_on_host(array: Any) -> bool:
 def on_device(array: Any) -> jax.Array:
     if not isinstance(array, jax.Array | np.ndarray):
         raise TypeError("the cache is on disk, or is abstract: jc.onload it first")
-    if is_on_host(array):
+    if is_on_host(array):  # With a sharding, jax 0.12.1 on CPU refuses a step's own results.
         return jax.device_put(array, jax.memory.Space.Device)
     return jnp.asarray(array)
